@@ -1,0 +1,22 @@
+"""The packed state's layout and its operations. Internal to hf_stepquant, and independent of transformers."""
+
+from .backends import BACKENDS, choose_backend
+from .layout import PIVOT, WIDTHS, Geometry, Layout, Token, build_layout
+from .ops import decode, flush, new_scratch, pack, step, unpack
+
+__all__ = [
+    "BACKENDS",
+    "PIVOT",
+    "WIDTHS",
+    "Geometry",
+    "Layout",
+    "Token",
+    "build_layout",
+    "choose_backend",
+    "decode",
+    "flush",
+    "new_scratch",
+    "pack",
+    "step",
+    "unpack",
+]

@@ -1,0 +1,40 @@
+"""Choosing a backend, and importing it when it is first used."""
+
+import functools
+import importlib
+import logging
+from types import ModuleType
+
+import torch
+
+BACKENDS = ("auto", "triton", "cpu", "reference")
+
+logger = logging.getLogger("hf_stepquant")
+
+
+@functools.cache
+def load_backend(name: str) -> ModuleType:
+    """A module with `pack`, `unpack`, `step`, `flush`, `decode` and `obstacle`, as `reference` defines them."""
+    return importlib.import_module(f"{__package__}.{name}")
+
+
+def _obstacle(name: str, device: torch.device) -> str | None:
+    try:
+        return load_backend(name).obstacle(device)
+    except ImportError as error:
+        return f"it could not be imported ({error})"
+
+
+@functools.cache
+def choose_backend(name: str, device: torch.device) -> str:
+    """Resolve `name` for `device`. A named backend that cannot run is an error; "auto" says once why it falls back."""
+    if name not in BACKENDS:
+        raise ValueError(f"backend must be one of {BACKENDS}, not {name!r}")
+    wanted = name if name != "auto" else "cpu" if device.type == "cpu" else "triton"
+    obstacle = _obstacle(wanted, device)
+    if obstacle is None:
+        return wanted
+    if name != "auto":
+        raise ValueError(f"The {name!r} backend cannot run on {device}: {obstacle}. Use backend='auto'.")
+    logger.warning("Using the slow 'reference' backend. The %r backend cannot run on %s: %s.", wanted, device, obstacle)
+    return "reference"
