@@ -1,11 +1,13 @@
 """The packed state's layout and its operations. Internal to hf_stepquant, and independent of transformers."""
 
 from .backends import BACKENDS, choose_backend
-from .layout import PIVOT, WIDTHS, Geometry, Layout, Token, build_layout
+from .layout import METHODS, PIVOT, WIDTHS, Geometry, Layout, Token, build_layout
 from .ops import decode, flush, new_scratch, pack, step, unpack
+from .reference import normalize, round_trip
 
 __all__ = [
     "BACKENDS",
+    "METHODS",
     "PIVOT",
     "WIDTHS",
     "Geometry",
@@ -16,7 +18,9 @@ __all__ = [
     "decode",
     "flush",
     "new_scratch",
+    "normalize",
     "pack",
+    "round_trip",
     "step",
     "unpack",
 ]

@@ -125,6 +125,14 @@ class Layout(NamedTuple):
     levels: Tensor
     heads: Tensor
 
+    @property
+    def bits(self) -> Tensor:
+        return self.rows[:, BITS]
+
+    @property
+    def impact(self) -> Tensor:
+        return self.levels[:, IMPACT]
+
     def to(self, device: torch.device | str) -> "Layout":
         return Layout(self.spec, self.rows.to(device), self.levels.to(device), self.heads.to(device))
 

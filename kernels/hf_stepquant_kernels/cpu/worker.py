@@ -1,12 +1,12 @@
 """One thread's share of an operation: a run of heads, counted through the whole batch."""
 
 from ..layout import Spec
+from .advance import Operand, step
 from .fit import fit_paper, fit_readout
 from .head import WORK_FLOATS, carve, locate, rebuild, row
 from .job import FLUSH, FP32, PACK, STEP, UNPACK, Job
 from .memory import read, write
 from .simd import compiled, floats_at, inlined
-from .advance import Operand, step
 
 
 @inlined

@@ -58,6 +58,11 @@ def decode(pages: Tensor, scratch: Tensor, token: Token, output: Tensor, layout:
     flush(pages, scratch, layout)
 
 
+def round_trip(state: Tensor, layout: Layout) -> Tensor:
+    """What `unpack` would give after `pack`, without the bytes in between."""
+    return reconstruct(fit(state, layout), layout)
+
+
 def normalize(x: Tensor) -> Tensor:
     x = x.float()
     return x * (x.square().sum(-1, keepdim=True) + NORM_EPS).rsqrt()

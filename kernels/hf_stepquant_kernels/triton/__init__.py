@@ -8,8 +8,8 @@ import triton
 from torch import Tensor
 
 from ..layout import GROUP, Layout, Spec, Token
-from .rewrite import rewrite_kernel
 from .advance import step_kernel
+from .rewrite import rewrite_kernel
 
 
 def obstacle(device: torch.device) -> str | None:

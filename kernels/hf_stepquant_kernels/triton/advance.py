@@ -132,7 +132,9 @@ def step_kernel(
         p_older, m_older = p_keys + i_slot[:, None] * K + i_key[None, :], m_slot[:, None] & m_key[None, :]
         b_older = load_floats(p_older, m_older) * b_decay[None, :]
         b_weights = load_floats(p_weights + i_slot, m_slot)
-        b_updates = load_floats(p_updates + i_slot[:, None] * V + i_column[None, :], m_slot[:, None] & m_column[None, :])
+        b_updates = load_floats(
+            p_updates + i_slot[:, None] * V + i_column[None, :], m_slot[:, None] & m_column[None, :]
+        )
         b_key_read += tl.sum((b_weights * tl.sum(b_older * b_key[None, :], 1))[:, None] * b_updates, 0)
         b_query_read += tl.sum((b_weights * tl.sum(b_older * b_query[None, :], 1))[:, None] * b_updates, 0)
         b_page_decay = load_by_row(p_decay, i_key, K, ROW_GATE) * b_decay

@@ -1,0 +1,75 @@
+"""From a model and some text to a plan."""
+
+from typing import Any
+
+from ..plan import QuantPlan
+from ..seam import state_shape
+from . import paper, readout
+from .data import load_samples
+from .prefill import Prefills
+from .statistics import Statistics, check_budget, pivot_count
+
+__all__ = ["Statistics", "calibrate", "collect_statistics"]
+
+
+def calibrate(
+    model: Any,
+    data: Any = None,
+    *,
+    tokenizer: Any = None,
+    bits: float = 6,
+    method: str = "readout",
+    window: int | None = None,
+    pivots: int | None = None,
+    num_samples: int = 32,
+    seq_len: int = 2048,
+    seed: int = 0,
+) -> QuantPlan:
+    """Measure `model` on `data`, and return a plan for its recurrent state. The model is left as it was.
+
+    Args:
+        data: Token ids `[N, T]`, which are used as given; strings; a `datasets` dataset or its name; or a text, JSON,
+            CSV or Parquet file. By default, the training split of WikiText-2.
+        tokenizer: Needed for text. By default, the one saved with the model.
+        bits: For "readout", a ceiling from 3 to 10 on all the bits that a request holds per state value. For "paper",
+            the nominal 4 or 6, which leaves out scales and half of each pivot.
+        method: "readout", or "paper" for STEPQuant as published.
+        window: Round once in this many tokens. By default the best for the budget; always 1 for "paper".
+        pivots: For "paper", how many heads (GDN) or key rows (KDA) stay in FP16. By default, the paper's share.
+        num_samples, seq_len: How many segments of how many tokens to take from text.
+        seed: Picks the segments, the sampled states and the probes.
+    """
+    shape = state_shape(model.config)
+    check_budget(shape, method, bits, window, pivot_count(shape, method, pivots))
+    statistics = collect_statistics(
+        model,
+        data,
+        tokenizer=tokenizer,
+        method=method,
+        pivots=pivots,
+        num_samples=num_samples,
+        seq_len=seq_len,
+        seed=seed,
+    )
+    return statistics.plan(bits, window=window)
+
+
+def collect_statistics(
+    model: Any,
+    data: Any = None,
+    *,
+    tokenizer: Any = None,
+    method: str = "readout",
+    pivots: int | None = None,
+    num_samples: int = 32,
+    seq_len: int = 2048,
+    seed: int = 0,
+) -> Statistics:
+    """The part of `calibrate` that runs the model. `Statistics.plan` then gives a plan for any budget."""
+    shape = state_shape(model.config)
+    pivots = pivot_count(shape, method, pivots)
+    token_ids, source = load_samples(model, data, tokenizer, num_samples, seq_len, seed)
+    prefills = Prefills(model, shape, token_ids, seed)
+    measured = paper.measure(prefills, pivots) if method == "paper" else readout.measure(prefills)
+    settings = {"data": source, "num_samples": len(token_ids), "seq_len": token_ids.shape[1], "seed": seed}
+    return Statistics(shape, method, {**settings, "pivots": pivots}, **measured)

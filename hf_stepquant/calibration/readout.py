@@ -1,0 +1,115 @@
+"""The readout method's statistics and allocation: each row is weighed by what its error does to later outputs."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hf_stepquant_kernels import WIDTHS, normalize
+
+from ..budget import least_nbytes
+from ..seam import Trace
+from ..shape import StateShape
+from .allocation import allocate_by_multiplier
+from .paper import lifetime
+from .prefill import Prefills, RowErrors
+
+MIN_BITS, MAX_BITS = 3, 10
+WINDOWS = (1, 2, 3, 4, 6, 8, 12, 16)
+PROBES = 16
+# Layers wait, up to this many bytes of their inputs, so that one backward sweep serves them all.
+_WAITING_NBYTES = 2**30
+_BLOCK = 32
+
+
+def measure(prefills: Prefills) -> dict[str, Tensor]:
+    """The tensors of a `Statistics`."""
+    errors, weight, log_retention = RowErrors(prefills, "readout", WIDTHS), prefills.zeros(), prefills.zeros()
+    samples, length = prefills.token_ids.shape
+    waiting: list[Trace] = []
+
+    def sweep() -> None:
+        signs = np.random.default_rng([prefills.seed, sample]).choice([-1.0, 1.0], (length, PROBES))
+        weight[[trace.layer for trace in waiting]] += row_weights(waiting, torch.from_numpy(signs).float()).cpu()
+        waiting.clear()
+
+    def visit(trace: Trace) -> None:
+        errors.add(trace)
+        log_retention[trace.layer] += trace.log_decay.float().mean(0).cpu()
+        nbytes = trace.query.nbytes + trace.key.nbytes + trace.log_decay.nbytes
+        if waiting and (waiting[0].key.device != trace.key.device or len(waiting) * nbytes >= _WAITING_NBYTES):
+            sweep()
+        # q and k are views of a larger tensor, and only the output's size matters from here on.
+        size = trace.output.float().square().mean(-1, keepdim=True).sqrt()
+        waiting.append(trace._replace(query=trace.query.clone(), key=trace.key.clone(), output=size, states=[]))
+
+    for sample in prefills.samples("row weights and distortion"):
+        prefills.run(sample, visit, states=True)
+        sweep()
+    return {
+        "impact": (weight / samples).clamp(1e-30, 1e30).float(),
+        "lifetime": lifetime(log_retention / samples),
+        "distortion": errors.mean,
+        "pivot_rows": prefills.zeros().bool(),
+    }
+
+
+def row_weights(traces: Sequence[Trace], signs: Tensor) -> Tensor:
+    """`[layers, Hv, K]`: the mean of `λ²` over positions and over the `[T, probes]` sign probes `ξ`, where
+
+        λ ← Aₜᵀ (λ + ξₜ qₜ / rms(yₜ))
+
+    runs backwards in time. An RMSNorm follows each head, so only error relative to the output counts.
+    """
+    length, heads = traces[0].beta.shape[:2]
+    key_heads, key_dim = traces[0].key.shape[1:]
+    signs = signs.to(traces[0].key.device)[..., None]
+    adjoint = signs.new_zeros(len(traces), heads, signs.shape[1], key_dim)
+    total = torch.zeros_like(adjoint)
+    for start in reversed(range(0, length, _BLOCK)):
+        query, key, log_decay, beta, output = (
+            torch.stack([getattr(trace, name)[start : start + _BLOCK] for trace in traces], 1).float()[..., None, :]
+            for name in ("query", "key", "log_decay", "beta", "output")
+        )
+        query, key = (normalize(x).repeat_interleave(heads // key_heads, dim=2) for x in (query, key))
+        query = query * (key_dim * (output.square().mean(-1, keepdim=True) + 1e-6)).rsqrt()
+        steps = zip(signs[start : start + _BLOCK], query, key.mT, -beta * key, log_decay.exp(), strict=True)
+        for sign, probe, column, erased, decay in reversed(list(steps)):
+            adjoint.addcmul_(sign, probe)
+            adjoint.addcmul_(adjoint @ column, erased).mul_(decay)
+            total.addcmul_(adjoint, adjoint)
+    return total.mean(-2) / length
+
+
+def _spare_steps(shape: StateShape, bits: float, window: int) -> int:
+    """How many times the budget lets a row grow by 2 bits. Negative if it cannot be met."""
+    spare = math.floor(bits * shape.values / 8) - least_nbytes(shape, window)
+    padding = len(shape.layers) * (shape.geometry.words % 4)  # A page is rounded up to 4 bytes.
+    return spare if spare < 0 else max(spare - padding, 0) // shape.geometry.words
+
+
+def check_budget(shape: StateShape, bits: float, window: int | None) -> None:
+    if not isinstance(bits, int | float | np.number) or not MIN_BITS <= bits <= MAX_BITS:
+        raise ValueError(f"A budget of {bits!r} bits cannot be met. bits must be from {MIN_BITS} to {MAX_BITS}.")
+    if _spare_steps(shape, bits, 1 if window is None else window) < 0:
+        least = math.ceil(800 * least_nbytes(shape, window or 1) / shape.values) / 100
+        raise ValueError(
+            f"A budget of {bits} bits cannot be met: with a window of {window or 1}, 2-bit codes and their scales "
+            f"already take {least} bits a value. Raise bits{', or shorten the window' if (window or 1) > 1 else ''}."
+        )
+
+
+def allocate(
+    shape: StateShape, bits: float, window: int | None, impact: Tensor, distortion: Tensor
+) -> tuple[Tensor, int]:
+    """Each row's width, and the window. A longer one leaves fewer bits for codes, but rounds them less often."""
+    costs = (impact[..., None] * distortion).flatten(0, 2)
+    options = []
+    for size in WINDOWS if window is None else (window,):
+        if (steps := _spare_steps(shape, bits, size)) >= 0:
+            choices = allocate_by_multiplier(costs, steps)
+            options.append((float(costs.gather(1, choices[:, None]).sum()) / size, size, choices))
+    _, window, choices = min(options, key=lambda option: option[:2])
+    return (WIDTHS[0] + 2 * choices).view(shape.row_shape), window

@@ -1,0 +1,96 @@
+"""What calibration measured, from which a plan for any budget follows without the model."""
+
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_stepquant_kernels import METHODS, WIDTHS
+
+from ..plan import QuantPlan
+from ..shape import StateShape
+from ..tensor_file import TensorFile
+from . import paper, readout
+
+STATISTICS_FILE = TensorFile("statistics", version=1)
+_DTYPES = {"impact": torch.float32, "lifetime": torch.float64, "distortion": torch.float64, "pivot_rows": torch.bool}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Statistics:
+    """One method's measurements of one model. `collect_statistics` and `from_pretrained` make them.
+
+    Attributes:
+        impact: `[delta-rule layers, value heads, key dim]`, as in a plan.
+        lifetime: For each row, the tokens over which its gate keeps an error.
+        distortion: Each row's mean squared error at 2, 4, 6 and 8 bits, on a last axis.
+        pivot_rows: The rows that the paper's method keeps in FP16 in a KDA model.
+    """
+
+    shape: StateShape
+    method: str
+    settings: dict[str, Any]
+    impact: Tensor
+    lifetime: Tensor
+    distortion: Tensor
+    pivot_rows: Tensor
+
+    def plan(self, bits: float = 6, *, window: int | None = None) -> QuantPlan:
+        """The plan that `calibrate` gives for these arguments."""
+        shape, pivots = self.shape, self.settings["pivots"]
+        check_budget(shape, self.method, bits, window, pivots)
+        if self.method == "paper":
+            widths = paper.allocate(
+                shape, int(bits), pivots, self.impact, self.lifetime, self.distortion, self.pivot_rows
+            )
+            window = 1
+        else:
+            widths, window = readout.allocate(shape, bits, window, self.impact, self.distortion)
+        settings = {**self.settings, "bits": float(bits)}
+        return QuantPlan.build(shape, widths, self.impact, method=self.method, window=window, calibration=settings)
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> Path:
+        """Write `stepquant/statistics.safetensors` under `folder`, and return its path."""
+        metadata = {**self.shape.to_metadata(), "method": self.method, "calibration": json.dumps(self.settings)}
+        return STATISTICS_FILE.write(folder, {name: getattr(self, name) for name in _DTYPES}, metadata)
+
+    @classmethod
+    def from_pretrained(cls, source: str | os.PathLike[str], **hub_options: Any) -> "Statistics":
+        """Load statistics from their file, a folder or a Hub repository."""
+        return STATISTICS_FILE.read(STATISTICS_FILE.find(source, **hub_options), cls._parse)
+
+    @classmethod
+    def _parse(cls, get_tensor: Callable[[str], Tensor], metadata: dict[str, str]) -> "Statistics":
+        shape, settings = StateShape.from_metadata(metadata), dict(json.loads(metadata["calibration"]))
+        pivot_count(shape, metadata["method"], settings["pivots"])
+        tensors = {name: get_tensor(name) for name in _DTYPES}
+        for name, tensor in tensors.items():
+            wanted = (*shape.row_shape, len(WIDTHS)) if name == "distortion" else shape.row_shape
+            if tensor.shape != wanted or tensor.dtype != _DTYPES[name] or not tensor.isfinite().all():
+                raise ValueError(f"{name} must be finite {_DTYPES[name]} of shape {wanted}")
+        return cls(shape, metadata["method"], settings, **tensors)
+
+
+def pivot_count(shape: StateShape, method: str, pivots: int | None) -> int:
+    """Check the method and its `pivots` argument, and fill in the default."""
+    if method not in METHODS:
+        raise ValueError(f"method must be one of {METHODS}, not {method!r}.")
+    if pivots is None:
+        return round(paper.PIVOT_SHARE[shape.geometry.gate] * paper.unit_count(shape)) if method == "paper" else 0
+    if type(pivots) is not int or pivots < 0:
+        raise ValueError(f"pivots must be a count of heads (GDN) or key rows (KDA), not {pivots!r}.")
+    if pivots and method != "paper":
+        raise ValueError("Only the paper's method has pivots. Leave out pivots, or use method='paper'.")
+    return pivots
+
+
+def check_budget(shape: StateShape, method: str, bits: float, window: int | None, pivots: int) -> None:
+    if method == "paper":
+        paper.check_budget(shape, bits, window, pivots)
+    else:
+        readout.check_budget(shape, bits, window)

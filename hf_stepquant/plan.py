@@ -1,0 +1,157 @@
+"""The plan: a width and an impact for every key row of a model's state."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_stepquant_kernels import Layout, build_layout
+
+from .shape import StateShape
+from .tensor_file import TensorFile
+
+PLAN_FILE = TensorFile("plan", version=1)
+
+
+class LayerPlan:
+    """One layer's `[value heads, key dim]` tables. Each read gives a copy, so the plan cannot be changed."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+
+    @property
+    def bits(self) -> Tensor:
+        """Each key row's width: 2, 4, 6 or 8, or 16 for an FP16 pivot."""
+        return self._layout.bits.long()
+
+    @property
+    def impact(self) -> Tensor:
+        """How much an error in each row matters: the paper's `w`, or the readout method's row weight."""
+        return self._layout.impact.clone(memory_format=torch.contiguous_format)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class QuantPlan:
+    """How a model's recurrent state is packed. Immutable. `calibrate` and `from_pretrained` make one."""
+
+    shape: StateShape
+    method: str
+    window: int
+    _layouts: dict[int, Layout]
+    _calibration: str
+    _on_device: dict[tuple[int, torch.device], Layout] = field(default_factory=dict)
+
+    @classmethod
+    def build(
+        cls,
+        shape: StateShape,
+        bits: Tensor,
+        impact: Tensor | None = None,
+        *,
+        method: str,
+        window: int = 1,
+        calibration: Mapping[str, Any] | None = None,
+    ) -> "QuantPlan":
+        """A plan from `[delta-rule layers, value heads, key dim]` widths and impacts."""
+        impacts = [None] * len(bits) if impact is None else impact
+        layouts = {
+            index: build_layout(shape.geometry, layer_bits, layer_impact, method=method, window=window)
+            for index, layer_bits, layer_impact in zip(shape.layers, bits, impacts, strict=True)
+        }
+        return cls(shape, method, window, layouts, json.dumps(dict(calibration or {})))
+
+    @property
+    def layers(self) -> Mapping[int, LayerPlan]:
+        """The delta-rule layers, by their index in the model."""
+        return MappingProxyType({index: LayerPlan(layout) for index, layout in self._layouts.items()})
+
+    @property
+    def calibration(self) -> dict[str, Any]:
+        """The settings that the plan was calibrated with."""
+        return json.loads(self._calibration)
+
+    @property
+    def nbytes_per_request(self) -> int:
+        """All the bytes that one request holds: codes, pivots, scales and window."""
+        return sum(layout.spec.page_nbytes for layout in self._layouts.values())
+
+    @property
+    def bits_per_value(self) -> float:
+        return 8 * self.nbytes_per_request / self.shape.values
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of all that decides how a state is rounded. Saved configs hold it, so it must never change."""
+        geometry = self.shape.geometry
+        sizes = (geometry.value_heads, geometry.key_heads, geometry.key_dim, geometry.value_dim, *self.shape.layers)
+        digest = hashlib.sha256(repr((self.shape.model_type, geometry.gate, self.method, self.window, sizes)).encode())
+        for tensor in self._tensors().values():
+            digest.update(tensor.numpy().tobytes())
+        return digest.hexdigest()
+
+    def _layout(self, layer_idx: int, device: torch.device) -> Layout:
+        """A layer's tables on `device`, shared by every cache that uses this plan."""
+        if (layer_idx, device) not in self._on_device:
+            self._on_device[layer_idx, device] = self._layouts[layer_idx].to(device)
+        return self._on_device[layer_idx, device]
+
+    def _tensors(self) -> dict[str, Tensor]:
+        tensors = {}
+        for index, layer in self.layers.items():
+            tensors[f"layers.{index}.bits"], tensors[f"layers.{index}.impact"] = layer.bits.byte(), layer.impact
+        return tensors
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> Path:
+        """Write `stepquant/plan.safetensors` under `folder`, and return its path."""
+        settings = {"method": self.method, "window": str(self.window), "calibration": self._calibration}
+        return PLAN_FILE.write(folder, self._tensors(), {**self.shape.to_metadata(), **settings})
+
+    @classmethod
+    def from_pretrained(cls, source: str | os.PathLike[str], **hub_options: Any) -> "QuantPlan":
+        """Load a plan from its file, a folder or a Hub repository.
+
+        `hub_options` are transformers' own: `revision`, `subfolder`, `token`, `cache_dir`, `local_files_only`.
+        """
+        return PLAN_FILE.read(PLAN_FILE.find(source, **hub_options), cls._parse)
+
+    @classmethod
+    def _parse(cls, get_tensor: Callable[[str], Tensor], metadata: dict[str, str]) -> "QuantPlan":
+        shape = StateShape.from_metadata(metadata)
+
+        def stacked(name: str, dtype: torch.dtype) -> Tensor:
+            tensors = [get_tensor(f"layers.{index}.{name}") for index in shape.layers]
+            if any(tensor.dtype != dtype or tensor.shape != shape.row_shape[1:] for tensor in tensors):
+                raise ValueError(f"each layer's {name} must be {dtype} of shape {shape.row_shape[1:]}")
+            return torch.stack(tensors)
+
+        return cls.build(
+            shape,
+            stacked("bits", torch.uint8),
+            stacked("impact", torch.float32),
+            method=metadata["method"],
+            window=int(metadata["window"]),
+            calibration=json.loads(metadata["calibration"]),
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, QuantPlan) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "QuantPlan":
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_on_device": {}}
+
+    def __repr__(self) -> str:
+        return f"QuantPlan({self.method}, window {self.window}, {self.bits_per_value:.2f} bits a value, {self.shape})"

@@ -1,0 +1,82 @@
+"""Intercepting the functions that a family's layers call with their state.
+
+A packed state takes the packed path. Any other call passes through untouched, unless calibration is listening.
+"""
+
+import contextvars
+import functools
+import importlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_stepquant_kernels import Token
+
+from ..state import PackedState
+from .families import FUNCTIONS, GATES
+from .patching import wrap
+
+# When set, this takes every call that this thread makes without a packed state, as `listener(stock, *arguments)`.
+listener: contextvars.ContextVar[Callable[..., Any] | None] = contextvars.ContextVar("listener", default=None)
+
+_lock = threading.Lock()
+
+
+def intercept(family: str) -> None:
+    """Wrap one family's functions. A family that nobody packs is never imported or touched."""
+    module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    with _lock:
+        for name in FUNCTIONS[GATES[family]]:
+            function = getattr(module, name)
+            if isinstance(function, torch.nn.Module):
+                # With `kernels` installed each is a module, of a class of its own. Replacing it would break pickling.
+                wrap(type(function), "forward", _around_forward)
+            else:
+                wrap(module, name, _around_function)
+
+
+def _around_forward(forward: Callable[..., Any], module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return _around_function(functools.partial(forward, module), *args, **kwargs)
+
+
+def _around_function(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if isinstance(kwargs.get("initial_state"), PackedState):
+        return _advance(stock, *args, **kwargs)
+    if torch.compiler.is_compiling() or (listen := listener.get()) is None:
+        return stock(*args, **kwargs)
+    listener.set(None)  # A kernelized function calls a copy of itself, which is the same call.
+    try:
+        return listen(stock, *args, **kwargs)
+    finally:
+        listener.set(listen)
+
+
+def _advance(
+    stock: Callable[..., Any],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    *,
+    initial_state: PackedState,
+    **kwargs: Any,
+) -> tuple[Tensor, PackedState | Tensor]:
+    inputs = (query, key, value, g, beta)
+    if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
+        raise RuntimeError(
+            "Gradients cannot flow through a packed state. Call the model under torch.no_grad(), or train with "
+            "transformers' own cache."
+        )
+    if kwargs.get("cu_seqlens") is not None:
+        raise ValueError("A packed state holds one request in each batch row. Pad the batch instead of flattening it.")
+    if query.shape[1] == 0:
+        return value, initial_state
+    if query.shape[1] == 1:
+        output, state = initial_state.advance(Token(*[x[:, 0] for x in inputs]))
+        return output[:, None], state
+    # A longer chunk is a prompt: it runs in FP32, and the cache packs the state that it ends with.
+    return stock(query, key, value, g=g, beta=beta, initial_state=initial_state.dense(), **kwargs)

@@ -1,0 +1,28 @@
+"""A cache that imitates a state format in FP32, and calling a model with any cache."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from transformers import DynamicCache
+
+from .families import state_shape
+
+
+class SimulatedCache(DynamicCache):
+    """Passes each delta-rule state through `rounding(state, layer_idx)` whenever it is stored. It saves no memory."""
+
+    def __init__(self, config: Any, rounding: Callable[[Tensor, int], Tensor]) -> None:
+        super().__init__(config=config)
+        self._rounding, self._rounded_layers = rounding, state_shape(config).layers
+
+    def update_recurrent_state(self, recurrent_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Tensor:
+        if layer_idx in self._rounded_layers:
+            recurrent_states = self._rounding(recurrent_states, layer_idx)
+        return super().update_recurrent_state(recurrent_states, layer_idx, *args, **kwargs)
+
+
+def cache_argument(model: Any) -> str:
+    """The name under which this version of transformers passes a cache, and returns it."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"

@@ -1,0 +1,76 @@
+"""Watching the delta-rule layers of a model while it reads a prompt."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..shape import StateShape
+from .recurrence import intercept, listener
+
+
+class Trace(NamedTuple):
+    """What one layer saw of one sequence of T tokens, on the layer's device.
+
+    Attributes:
+        layer: The layer's position among the delta-rule layers.
+        query, key: `[T, Hk, K]`, not yet normalised.
+        log_decay: `[T, Hv, 1 or K]`.
+        beta: `[T, Hv, 1]`.
+        output: `[T, Hv, V]`.
+        states: The unquantised `[1, Hv, K, V]` state after each stop.
+    """
+
+    layer: int
+    query: Tensor
+    key: Tensor
+    log_decay: Tensor
+    beta: Tensor
+    output: Tensor
+    states: list[Tensor]
+
+
+def trace_layers(
+    model: Any, shape: StateShape, token_ids: Tensor, stops: Sequence[int], visit: Callable[[Trace], None]
+) -> None:
+    """Run one prefill over `[T]` token ids, and call `visit` for each layer. `stops` are counts of tokens."""
+    visited = 0
+
+    def listen(
+        stock: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **kwargs: Any
+    ) -> tuple[Tensor, None]:
+        nonlocal visited
+        outputs, states, state = [], [], None
+        for start, end in pairwise(sorted({0, *stops, len(token_ids)})):
+            q, k, v, log_decay, b = (x[:, start:end] for x in (query, key, value, g, beta))
+            options = {**kwargs, "initial_state": state, "output_final_state": True}
+            output, state = stock(q, k, v, g=log_decay, beta=b, **options)
+            outputs.append(output)
+            if end in stops:
+                states.append(state.float())
+        output = torch.cat(outputs, dim=1)
+        repeats = key.shape[2] // shape.geometry.key_heads  # Some versions of transformers repeat q and k first.
+        query, key = query[0, :, ::repeats], key[0, :, ::repeats]
+        visit(Trace(visited, query, key, g[0].reshape(*g.shape[1:3], -1), beta[0, ..., None], output[0], states))
+        visited += 1
+        return output, None
+
+    intercept(shape.model_type)
+    training = {module: module.training for module in model.modules()}
+    reset = listener.set(listen)
+    try:
+        model.eval()
+        with torch.no_grad():
+            device = model.device if model.device.type != "meta" else "cpu"  # Offloaded weights read as "meta".
+            model.base_model(input_ids=token_ids[None].to(device), use_cache=False)
+    finally:
+        listener.reset(reset)
+        for module, flag in training.items():
+            module.training = flag
+    if visited != len(shape.layers):
+        raise RuntimeError(
+            f"Only {visited} of the model's {len(shape.layers)} delta-rule layers called transformers' own recurrence. "
+            "Load the model without remote code, and without a kernel that replaces whole layers."
+        )

@@ -1,0 +1,85 @@
+"""The safetensors files of this package: finding them, writing them atomically, and refusing bad ones."""
+
+import os
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import safetensors
+import safetensors.torch
+from torch import Tensor
+from transformers.utils import cached_file
+
+# A subfolder, because some loaders take every *.safetensors beside the weights for a shard.
+FOLDER = "stepquant"
+MAX_NBYTES = 512 * 2**20
+
+Parsed = TypeVar("Parsed")
+
+
+@dataclass(frozen=True)
+class TensorFile:
+    """One kind of file, and the newest version of its format."""
+
+    kind: str
+    version: int
+
+    @property
+    def name(self) -> str:
+        return f"{FOLDER}/{self.kind}.safetensors"
+
+    def find(self, source: str | os.PathLike[str], **hub_options: Any) -> Path:
+        """The local path of the file that `source` names: the file itself, a folder, or a Hub repository."""
+        if os.path.isfile(source):
+            return Path(source)
+        try:
+            return Path(str(cached_file(source, self.name, **hub_options)))
+        except OSError as error:
+            cause = "the folder has no such file" if os.path.isdir(source) else error
+            raise FileNotFoundError(f"Could not get {self.name} from '{source}': {cause}") from error
+
+    def write(self, folder: str | os.PathLike[str], tensors: dict[str, Tensor], metadata: dict[str, str]) -> Path:
+        header = {"format": f"hf_stepquant.{self.kind}", "format_version": str(self.version), **metadata}
+        content = safetensors.torch.save(tensors, header)
+        path = Path(folder, self.name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
+        try:
+            with temporary.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+        return path
+
+    def read(self, path: Path, parse: Callable[[Callable[[str], Tensor], dict[str, str]], Parsed]) -> Parsed:
+        """Return `parse(get_tensor, metadata)`. Whatever is wrong with the file becomes a ValueError."""
+        mend = f"Restore the file, or delete it and calibrate again to save a new {self.kind} file."
+        foreign = f"{path} is not an hf_stepquant {self.kind} file"
+        if path.stat().st_size > MAX_NBYTES:
+            raise ValueError(f"{foreign}: it is larger than the limit of {MAX_NBYTES >> 20} MiB. {mend}")
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                metadata = file.metadata() or {}
+                if metadata.get("format") != f"hf_stepquant.{self.kind}":
+                    problem = f"{foreign}: its metadata does not name that format. {mend}"
+                elif (version := int(metadata["format_version"])) > self.version:
+                    problem = (
+                        f"{path} has format version {version}, which is newer than the {self.version} that this "
+                        "release reads. Upgrade hf_stepquant."
+                    )
+                elif version < 1:
+                    raise ValueError(f"there is no format version {version}")
+                else:
+                    return parse(lambda name: file.get_tensor(name).clone(), metadata)
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"{path} is truncated, damaged or not a safetensors file ({error}). {mend}") from error
+        except KeyError as error:
+            raise ValueError(f"{path} is damaged: its metadata lacks {error}. {mend}") from error
+        except (ValueError, TypeError, RecursionError) as error:
+            raise ValueError(f"{path} is damaged: {error}. {mend}") from error
+        raise ValueError(problem)
