@@ -61,7 +61,12 @@ def compile_operations(geometry: Geometry, method: str, dtype: torch.dtype) -> I
     def compile_only(kernel: Any, *arguments: Any, **settings: Any) -> None:
         compiled.append(run(kernel, *arguments, **{**settings, "warmup": True}))
 
-    operations = {"pack": [state], "unpack": [pages], "step": [pages, scratch, token], "flush": [pages, scratch]}
+    operations: dict[str, list[Any]] = {
+        "pack": [state],
+        "unpack": [pages],
+        "step": [pages, scratch, token],
+        "flush": [pages, scratch],
+    }
     for name, arguments in operations.items():
         with mock.patch.object(triton.JITFunction, "run", compile_only):
             getattr(kernels, name)(*arguments, layout, "triton")

@@ -13,6 +13,10 @@ from transformers import AutoTokenizer
 
 WIKITEXT = ("Salesforce/wikitext", "wikitext-2-raw-v1")
 _BUILDERS = {".json": "json", ".jsonl": "json", ".csv": "csv", ".parquet": "parquet"}
+_OPTIONS: dict[str | None, dict[str, Any]] = {
+    "json": {"encoding": "utf-8-sig"},
+    "csv": {"encoding": "utf-8-sig", "keep_default_na": False},
+}
 _TEXT_COLUMNS = ("text", "messages", "content")
 # Segments are drawn from a pool this many times their size, at the start of the data: all of WikiText-2 by default.
 _POOL_FACTOR = 64
@@ -108,8 +112,7 @@ def _read_file(path: Path) -> Iterator[Any]:
                 while lines := file.readlines(_PIECE_CHARACTERS):
                     yield "".join(lines)
         elif path.stat().st_size:
-            options = {"json": {"encoding": "utf-8-sig"}, "csv": {"encoding": "utf-8-sig", "keep_default_na": False}}
-            yield from _load_dataset(builder, data_files=str(path), streaming=True, **options.get(builder, {}))
+            yield from _load_dataset(builder, data_files=str(path), streaming=True, **_OPTIONS.get(builder, {}))
     except UnicodeError as error:
         raise ValueError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
     except ValueError as error:

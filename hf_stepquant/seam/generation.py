@@ -26,8 +26,8 @@ def install() -> None:
 def _validate_mode(stock: Callable[..., Any], model: Any, mode: Any, generation_config: Any, *args: Any) -> Any:
     if generation_config.cache_implementation == NAME and mode.value not in _MODES:
         raise ValueError(
-            f"The stepquant cache cannot serve {mode.value.replace('_', ' ')}, which runs code from the Hub. Use greedy "
-            "search, sampling or beam search, or another cache."
+            f"The stepquant cache cannot serve {mode.value.replace('_', ' ')}, which runs code from the Hub. Use "
+            "greedy search, sampling or beam search, or another cache."
         )
     return stock(model, mode, generation_config, *args)
 

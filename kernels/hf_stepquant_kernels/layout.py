@@ -47,6 +47,8 @@ HALF_MIN = 2.0**-24
 HALF_MAX = 65504.0
 TINY = 1e-30  # a divisor below this counts as zero
 COLUMN_SHARE = 1 / 32  # splits the state's magnitude between r and c, so that neither underflows
+# A flush that keeps its scales leaves a decay above this in FP32. Folded into an FP16 scale, a slow one would be lost.
+CARRY_ABOVE = 0.5
 # The readout fit puts a row's top level at this share of its largest value.
 CLIP = {2: 0.55, 4: 0.85, 6: 1.0, 8: 1.0}
 
@@ -208,7 +210,8 @@ def build_layout(
         pending * key_dim * (2 * heads if row_gate else geometry.key_heads),
         pending * heads * value_dim,
     )
-    *window_offsets, head_offset = accumulate(_round_up(size, 16) if pending else 0 for size in window_sections)
+    section_ends = accumulate(_round_up(size, 16) if pending else 0 for size in window_sections)
+    decay_offset, weight_offset, key_offset, update_offset, head_offset = section_ends
 
     groups = (bits != PIVOT).any(1).long()
     if method == "paper" and not row_gate:
@@ -231,7 +234,10 @@ def build_layout(
         int((bits == PIVOT).any()),
         int((groups > 1).any()),
         16 if value_dim % 64 == 0 and key_dim % 8 == 0 else 2,
-        *window_offsets,
+        decay_offset,
+        weight_offset,
+        key_offset,
+        update_offset,
         head_offset,
         _round_up(head_offset + int(sizes.sum()), 4),
     )

@@ -2,7 +2,7 @@
 
 import math
 
-from ..layout import COLUMN_SHARE, GROUP, HALF_MIN, PIVOT, TINY
+from ..layout import CARRY_ABOVE, COLUMN_SHARE, GROUP, HALF_MIN, PIVOT, TINY
 from .head import Head, Work, fill, group_of, inverse, row, to_half
 from .job import FP16
 from .memory import store_codes, write
@@ -54,7 +54,7 @@ def _invert(target: Pointer, source: Pointer, count: int) -> None:
 
 @compiled
 def _store_head(head: Head, work: Work, trial: Pointer, row_scale: Pointer, column_scale: Pointer) -> None:
-    """Write the codes that are nearest on the `trial` row scales, and the final scales. Empty the window."""
+    """Write the codes nearest on the `trial` row scales, the final scales and `work.decay`. Empty the window."""
     key_dim, value_dim, column_inverse = head.key_dim, head.value_dim, work.spare
     _invert(column_inverse, column_scale, value_dim)
     for position in range(key_dim):
@@ -79,7 +79,7 @@ def _store_head(head: Head, work: Work, trial: Pointer, row_scale: Pointer, colu
     if head.slots:
         head.counter[0] = 0
         for i in range(key_dim if head.row_gate else 1):
-            floats_at(head.decay)[i] = 1
+            floats_at(head.decay)[i] = work.decay[i]
 
 
 @compiled
@@ -116,7 +116,9 @@ def fit_paper(head: Head, work: Work) -> None:
 
 
 @compiled
-def _project(head: Head, work: Work, trial: Pointer, row_scale: Pointer, column_scale: Pointer) -> float:
+def _project(
+    head: Head, work: Work, trial: Pointer, row_scale: Pointer, column_scale: Pointer, decay: Pointer
+) -> float:
     """Set `row_scale` by projecting each row onto its codes at the `trial` scale. Return the head's squared error.
 
     The sums are over the residual at the trial scale, which is small, so the error comes out without cancellation.
@@ -139,9 +141,9 @@ def _project(head: Head, work: Work, trial: Pointer, row_scale: Pointer, column_
 
     for start in range(0, key_dim, LANES):
         first, overlap, norm = load(trial, start), load(overlaps, start), load(norms, start)
-        scale = to_half((first * norm + overlap) * inverse(norm))
-        store(row_scale, start, scale)
-        store(errors, start, load(errors, start) + (scale - first) * ((scale - first) * norm - 2 * overlap))
+        store(row_scale, start, to_half((first * norm + overlap) * inverse(norm) / load(decay, start)))
+        change = load(row_scale, start) * load(decay, start) - first
+        store(errors, start, load(errors, start) + change * (change * norm - 2 * overlap))
     head_error = 0.0
     for i in range(key_dim):
         head_error += errors[i]
@@ -175,7 +177,14 @@ def fit_readout(head: Head, work: Work, has_previous: bool) -> None:
             peak = maximum(absolute(load(row(work.tile, i), column)) * load(spare, column), peak)
         trial[i] = largest(peak) / head.reach[i]
 
-    error = _project(head, work, trial, row_scale, column_scale)
-    if has_previous and _project(head, work, work.row_scale, kept_scale, work.column_scale) < error:
+    no_decay = row(spare, 8)
+    fill(no_decay, key_dim, 1.0)
+    for start in range(0, key_dim, LANES):
+        decay = load(work.decay, start)
+        store(work.decay, start, if_above(decay, CARRY_ABOVE, decay, 1) if head.slots else splat(1))
+    error = _project(head, work, trial, row_scale, column_scale, no_decay)
+    if has_previous and _project(head, work, work.row_scale, kept_scale, work.column_scale, work.decay) < error:
         trial, row_scale, column_scale = work.row_scale, kept_scale, work.column_scale
+    else:
+        fill(work.decay, key_dim, 1.0)
     _store_head(head, work, trial, row_scale, column_scale)

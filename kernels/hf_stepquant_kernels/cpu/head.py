@@ -198,6 +198,7 @@ def rebuild(head: Head, work: Work, scratch: int) -> None:
         read(decay, scratch + 4 * key_dim, FP32, key_dim, False)
     else:
         fill(decay, key_dim, 1.0)
+    multiply(work.decay, work.decay, decay, key_dim)
     for group in range(head.groups):
         multiply(row(work.row_scale, group), row(work.row_scale, group), decay, key_dim)
     for slot in range(pending):

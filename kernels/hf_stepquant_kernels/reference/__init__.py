@@ -17,7 +17,7 @@ def obstacle(device: torch.device) -> str | None:
 
 
 def pack(pages: Tensor, state: Tensor, layout: Layout) -> None:
-    _store(pages, fit(state, layout), layout)
+    write_fit(pages, fit(state, layout), layout)
 
 
 def unpack(pages: Tensor, state: Tensor, layout: Layout) -> None:
@@ -47,9 +47,8 @@ def flush(pages: Tensor, scratch: Tensor, layout: Layout) -> None:
     key, decay, update = scratch[due, ..., None].split([spec.key_dim, spec.key_dim, spec.value_dim], dim=-2)
     previous = read_fit(full, layout)
     state = decay * _dense(full, previous, layout) + key * update.mT
-    if spec.window > 1:
-        decay = decay * window_of(full, spec).decay[..., None]
-    _store(full, fit(state, layout, previous._replace(row_scale=previous.row_scale * decay)), layout)
+    decay = previous.decay * (decay if spec.row_gate else decay[:, :, :1])
+    write_fit(full, fit(state, layout, previous._replace(decay=decay)), layout)
     pages[due] = full
 
 
@@ -79,18 +78,9 @@ def _dense(pages: Tensor, rounded: Fit, layout: Layout) -> Tensor:
     window = window_of(pages, spec)
     live = torch.arange(spec.window - 1, device=pages.device) < window.counts[..., None]
     keys = torch.where(live[..., None], _for_value_heads(window.keys, spec) * window.weight[..., None], 0)
-    state *= window.decay[..., None]
     for key, update in zip(keys.unbind(2), window.updates.unbind(2), strict=True):
         state += key[..., None] * update[..., None, :]
     return state
-
-
-def _store(pages: Tensor, rounded: Fit, layout: Layout) -> None:
-    write_fit(pages, rounded, layout)
-    if layout.spec.window > 1:
-        window = window_of(pages, layout.spec)
-        window.counts.zero_()
-        window.decay.fill_(1)
 
 
 def _to_int8(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..layout import BITS, COLUMN_SHARE, GROUP, HALF_MAX, HALF_MIN, IMPACT, PIVOT, REACH, SPACING, TINY, ZERO, Layout
+from ..layout import (
+    BITS,
+    CARRY_ABOVE,
+    COLUMN_SHARE,
+    GROUP,
+    HALF_MAX,
+    HALF_MIN,
+    IMPACT,
+    PIVOT,
+    REACH,
+    SPACING,
+    TINY,
+    ZERO,
+    Layout,
+)
 
 
 class Fit(NamedTuple):
@@ -16,20 +30,23 @@ class Fit(NamedTuple):
         codes: `[B, Hv, K, V]`. Unsigned codes, or in a pivot row the values themselves.
         row_scale: `[B, Hv, K, groups]`, where groups is 1 unless the layer has heads with grouped scales.
         column_scale: `[B, Hv, 1, V]`.
+        decay: `[B, Hv, 1 or K, 1]`, a factor on the row scales. Only a page with a window holds one that is not 1.
     """
 
     codes: Tensor
     row_scale: Tensor
     column_scale: Tensor
+    decay: Tensor
 
 
 def fit(state: Tensor, layout: Layout, previous: Fit | None = None) -> Fit:
-    """Round `[B, Hv, K, V]` by the layout's method. `previous` holds the last flush's scales, decayed since."""
+    """Round `[B, Hv, K, V]` by the layout's method. `previous` is the last flush's fit, with the decay since."""
     return _fit_readout(state, layout, previous) if layout.spec.readout else _fit_paper(state, layout)
 
 
 def reconstruct(rounded: Fit, layout: Layout) -> Tensor:
-    values = _by_column(rounded.row_scale, layout) * rounded.column_scale * _levels(rounded.codes, layout)
+    row_scale = _by_column(rounded.row_scale * rounded.decay, layout)
+    values = row_scale * rounded.column_scale * _levels(rounded.codes, layout)
     return torch.where(is_pivot(layout), rounded.codes, values)
 
 
@@ -83,15 +100,18 @@ def _fit_paper(state: Tensor, layout: Layout) -> Fit:
     basis = impact * r * _levels(_nearest_codes(coded, r, c, layout), layout)
     overlap, norm = (basis * impact * coded).sum(-2, keepdim=True), basis.square().sum(-2, keepdim=True)
     c = torch.where(norm > 0, _paper_scale(overlap / norm), c)
-    return Fit(torch.where(is_pivot(layout), to_half(state), _nearest_codes(coded, r, c, layout)), row_scale, c)
+    codes = torch.where(is_pivot(layout), to_half(state), _nearest_codes(coded, r, c, layout))
+    return Fit(codes, row_scale, c, torch.ones_like(c[..., :1]))
 
 
-def _project(state: Tensor, trial: Tensor, column_scale: Tensor, layout: Layout) -> tuple[Fit, Tensor]:
+def _project(state: Tensor, trial: Tensor, column_scale: Tensor, decay: Tensor, layout: Layout) -> tuple[Fit, Tensor]:
     """Round on the trial row scales, then project each row onto its codes. Also gives each head's squared error."""
     codes = _nearest_codes(state, trial, column_scale, layout)
     basis = column_scale * _levels(codes, layout)
-    row_scale = to_half((state * basis).sum(-1, keepdim=True) * inverse(basis.square().sum(-1, keepdim=True)))
-    return Fit(codes, row_scale, column_scale), (state - row_scale * basis).square().sum((-2, -1), keepdim=True)
+    projection = (state * basis).sum(-1, keepdim=True) * inverse(basis.square().sum(-1, keepdim=True))
+    row_scale = to_half(projection / decay)
+    error = (state - row_scale * decay * basis).square().sum((-2, -1), keepdim=True)
+    return Fit(codes, row_scale, column_scale, decay), error
 
 
 def _fit_readout(state: Tensor, layout: Layout, previous: Fit | None) -> Fit:
@@ -100,9 +120,10 @@ def _fit_readout(state: Tensor, layout: Layout, previous: Fit | None) -> Fit:
     profile = (magnitude * inverse(row_mean)).mean(-2, keepdim=True)
     column_scale = to_half(profile * (row_mean.mean(-2, keepdim=True) * COLUMN_SHARE).sqrt())
     trial = (magnitude * inverse(column_scale)).amax(-1, keepdim=True) / layout.levels[:, REACH, :, None]
-    fresh, fresh_error = _project(state, trial, column_scale, layout)
+    fresh, fresh_error = _project(state, trial, column_scale, torch.ones_like(trial[:, :, :1]), layout)
     if previous is None:
         return fresh
     # New scales move even a state that is already rounded, so a quiet head would drift without this second try.
-    kept, kept_error = _project(state, previous.row_scale, previous.column_scale, layout)
+    carried = torch.where((previous.decay > CARRY_ABOVE) & (layout.spec.window > 1), previous.decay, 1)
+    kept, kept_error = _project(state, previous.row_scale * previous.decay, previous.column_scale, carried, layout)
     return Fit(*(torch.where(kept_error < fresh_error, *pair) for pair in zip(kept, fresh, strict=True)))

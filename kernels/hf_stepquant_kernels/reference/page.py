@@ -84,15 +84,26 @@ def read_fit(pages: Tensor, layout: Layout) -> Fit:
     planes = [(field.read(pages).long() & 0xFFFF) << shift for field, shift in _code_planes(layout)]
     words = planes[0] | planes[1] | planes[2]
     codes = (words[..., None] >> _code_shifts(layout)) & (2 ** layout.rows[:, BITS, :, None, None] - 1)
-    pivots, *scales = (field.read(pages).view(torch.float16).float() for field in _half_fields(layout))
-    return Fit(torch.where(is_pivot(layout), pivots, codes.flatten(-2)[..., : layout.spec.value_dim]), *scales)
+    pivots, row_scale, column_scale = (field.read(pages).view(torch.float16).float() for field in _half_fields(layout))
+    codes = torch.where(is_pivot(layout), pivots, codes.flatten(-2)[..., : layout.spec.value_dim])
+    decay = (
+        window_of(pages, layout.spec).decay[..., None]
+        if layout.spec.window > 1
+        else torch.ones_like(codes[..., :1, :1])
+    )
+    return Fit(codes, row_scale, column_scale, decay)
 
 
 def write_fit(pages: Tensor, rounded: Fit, layout: Layout) -> None:
+    """Store a fit, and empty the window."""
     padding = 4 * layout.spec.words - layout.spec.value_dim
     codes = F.pad(rounded.codes.masked_fill(is_pivot(layout), 0).long(), (0, padding))
     words = (codes.unflatten(-1, (-1, 4)) << _code_shifts(layout)).sum(-1)
     for field, shift in _code_planes(layout):
         field.write(pages, words >> shift)
-    for field, values in zip(_half_fields(layout), rounded, strict=True):
+    for field, values in zip(_half_fields(layout), rounded[:3], strict=True):
         field.write(pages, values.half().view(torch.int16))
+    if layout.spec.window > 1:
+        window = window_of(pages, layout.spec)
+        window.counts.zero_()
+        window.decay.copy_(rounded.decay[..., 0])

@@ -76,7 +76,12 @@ def first_guess(
 
 @triton.jit
 def project(
-    b_state: tl.tensor, b_trial: tl.tensor, b_column_scale: tl.tensor, b_zero: tl.tensor, b_top: tl.tensor
+    b_state: tl.tensor,
+    b_trial: tl.tensor,
+    b_column_scale: tl.tensor,
+    b_decay: tl.tensor,
+    b_zero: tl.tensor,
+    b_top: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Project each row onto its codes at the trial scale. Gives the row scales and the head's squared error."""
     b_basis = (nearest_codes(b_state, b_trial, b_column_scale, b_zero, b_top) - b_zero) * b_column_scale
@@ -84,6 +89,6 @@ def project(
     b_error = tl.sum(b_residual * b_residual, 1, keep_dims=True)
     b_overlap = tl.sum(b_residual * b_basis, 1, keep_dims=True)
     b_norm = tl.sum(b_basis * b_basis, 1, keep_dims=True)
-    b_row_scale = to_half((b_trial * b_norm + b_overlap) * inverse(b_norm))
-    b_change = b_row_scale - b_trial
+    b_row_scale = to_half((b_trial * b_norm + b_overlap) * inverse(b_norm) / b_decay)
+    b_change = b_row_scale * b_decay - b_trial
     return b_row_scale, tl.sum(b_error + b_change * (b_change * b_norm - 2 * b_overlap))

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from .. import layout
 from .fit import first_guess, fit_paper, nearest_codes, project, to_half
 from .page import (
     IMPACT,
@@ -21,6 +22,8 @@ from .page import (
     store_codes,
     typed,
 )
+
+CARRY_ABOVE = tl.constexpr(layout.CARRY_ABOVE)
 
 
 @triton.jit
@@ -83,10 +86,11 @@ def rewrite_kernel(
         if TO_PAGE:
             p_floats += i_item * (2 * K + V)
             b_decay = load_floats(p_floats + K + i_row, m_row)
-        b_old_rows = load_floats(p_row_scale, m_row_scale) * b_decay[:, None]
-        b_old_columns = load_floats(p_column_scale, m_column_scale)
+        b_old_decay = b_decay[:, None]
         if SLOTS > 0:
-            b_old_rows *= load_by_row(p_decay, i_row, K, ROW_GATE)[:, None]
+            b_old_decay *= load_by_row(p_decay, i_row, K, ROW_GATE)[:, None]
+        b_old_rows = load_floats(p_row_scale, m_row_scale) * b_old_decay
+        b_old_columns = load_floats(p_column_scale, m_column_scale)
         b_state = (load_codes(p_rows, b_bits, Q, BV) - b_zero) * by_column(b_old_rows * b_spacing, BV) * b_old_columns
         if PIVOTS:
             b_state += load_floats(p_pivot, m_pivot) * b_decay[:, None]
@@ -107,11 +111,14 @@ def rewrite_kernel(
             b_state = tl.where(b_bits[:, None] == PIVOT, 0.0, b_state)
         b_top = ((1 << b_bits) - 1).to(tl.float32)[:, None]
         b_reach = tl.load(p_levels + REACH * K, mask=m_row, other=1)[:, None]
+        b_new_decay = tl.full((BK, 1), 1.0, tl.float32)
         if READOUT:
             b_step, b_column_scale = first_guess(b_state, b_reach, K, V)
-            b_row_scale, error = project(b_state, b_step, b_column_scale, b_zero, b_top)
+            b_row_scale, error = project(b_state, b_step, b_column_scale, b_new_decay, b_zero, b_top)
             if FROM_PAGE:
-                b_kept_rows, kept_error = project(b_state, b_old_rows, b_old_columns, b_zero, b_top)
+                b_carried = tl.where(b_old_decay > CARRY_ABOVE, b_old_decay, 1.0) if SLOTS > 0 else b_new_decay
+                b_kept_rows, kept_error = project(b_state, b_old_rows, b_old_columns, b_carried, b_zero, b_top)
+                b_new_decay = tl.where(kept_error < error, b_carried, b_new_decay)
                 b_step = tl.where(kept_error < error, b_old_rows, b_step)
                 b_row_scale = tl.where(kept_error < error, b_kept_rows, b_row_scale)
                 b_column_scale = tl.where(kept_error < error, b_old_columns, b_column_scale)
@@ -124,6 +131,6 @@ def rewrite_kernel(
         tl.store(p_column_scale, b_column_scale.to(tl.float16), mask=m_column_scale)
         if SLOTS > 0:
             tl.store(p_count, 0)
-            tl.store(p_decay + i_row, 1.0, mask=i_row < (K if ROW_GATE else 1))
+            tl.store(p_decay + i_row[:, None], b_new_decay, mask=i_row[:, None] < (K if ROW_GATE else 1))
     else:
         tl.store(p_dense, b_state, mask=m_dense)

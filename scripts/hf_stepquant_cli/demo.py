@@ -1,0 +1,111 @@
+"""The whole path on the two bundled models: calibrate, save, reload, generate, and compare with the FP32 state."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+
+import hf_stepquant as sq
+from hf_stepquant.evaluation import decode, divergence
+from hf_stepquant.seam import cache_argument
+
+ASSETS = Path(__file__).parent / "demo_assets"
+MODELS = {"gdn": "Qwen3-Next (Gated DeltaNet)", "kda": "Kimi-Linear (Kimi Delta Attention)"}
+PROMPT = "This function returns"
+NEW_TOKENS = 48
+PROMPT_LENGTH, STEPS = 64, 256
+
+
+def calibrate_plans(model: Any) -> dict[str, sq.QuantPlan]:
+    """The paper's two plans, each followed by the default method's plan for the same bytes."""
+    paper, readout = (
+        sq.collect_statistics(model, ASSETS / "calibration.txt", method=method, num_samples=4, seq_len=512)
+        for method in ("paper", "readout")
+    )
+    plans = {}
+    for nominal in (6, 4):
+        plans[f"paper {nominal}"] = published = paper.plan(nominal)
+        plans[f"readout {published.bits_per_value:.1f}"] = readout.plan(published.bits_per_value)
+    return plans
+
+
+def generate(model: Any, tokenizer: Any, **options: Any) -> tuple[str, Any]:
+    """Sampled text, and the cache that produced it."""
+    torch.manual_seed(0)
+    output = model.generate(
+        **tokenizer(PROMPT, return_tensors="pt").to(model.device),
+        min_new_tokens=NEW_TOKENS,
+        max_new_tokens=NEW_TOKENS,
+        do_sample=True,
+        temperature=0.7,
+        top_k=20,
+        return_dict_in_generate=True,
+        **options,
+    )
+    return tokenizer.decode(output.sequences[0]), output[cache_argument(model)]
+
+
+def measure(name: str, device: str) -> list[dict[str, Any]]:
+    """One row for the FP32 state and one for each plan."""
+    model: Any = AutoModelForCausalLM.from_pretrained(ASSETS / name, device_map=device)
+    tokenizer = AutoTokenizer.from_pretrained(ASSETS / name)
+    held_out = tokenizer((ASSETS / "heldout.txt").read_text("utf-8"), return_tensors="pt").input_ids
+    held_out = held_out[:, : PROMPT_LENGTH + STEPS].to(device)
+    plans = calibrate_plans(model)
+
+    text, stock = generate(model, tokenizer)
+    nbytes = sum(stock.layers[index].recurrent_states[0].nbytes for index in plans["paper 6"].layers)
+    exact = decode(model, held_out, DynamicCache(config=model.config), PROMPT_LENGTH)
+    results = [("FP32", "transformers", nbytes, exact, text)]
+    for label, plan in plans.items():
+        sq.attach(model, plan)
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            model.save_pretrained(folder)
+            reloaded = AutoModelForCausalLM.from_pretrained(folder, device_map=device)
+            text, cache = generate(reloaded, tokenizer, cache_implementation="stepquant")
+            decoded = decode(reloaded, held_out, sq.StepQuantRecurrentCache(reloaded.config), PROMPT_LENGTH)
+        results.append((label, cache.backend, cache.state_nbytes, decoded, text))
+    return [
+        {
+            "state": label,
+            "backend": backend,
+            "state_nbytes": size,
+            "times_smaller": nbytes / size,
+            "kl": float(divergence(exact, decoded).mean()),
+            "tokens_per_second": STEPS / decoded.seconds,
+            "text": text,
+        }
+        for label, backend, size, decoded, text in results
+    ]
+
+
+def show(console: Console, title: str, rows: list[dict[str, Any]]) -> None:
+    console.rule(title)
+    table = Table("State", "Backend", caption=f"KL from the FP32 state over {STEPS} held-out tokens, in nats a token")
+    for heading in ("State bytes", "Smaller", "KL", "Tokens/s"):
+        table.add_column(heading, justify="right")
+    for row in rows:
+        console.print(Text.assemble((f"{row['state']}: ", "bold"), " ".join(row["text"].split())))
+        sizes = f"{row['state_nbytes']:,}", f"{row['times_smaller']:.2f}×"
+        table.add_row(row["state"], row["backend"], *sizes, f"{row['kl']:.1e}", f"{row['tokens_per_second']:.0f}")
+    console.print(table)
+
+
+def run(as_json: bool) -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    device, report = "cuda" if torch.cuda.is_available() else "cpu", {}
+    for name, title in MODELS.items():
+        with Console(stderr=True).status(f"Calibrating and decoding the demo {title}"):
+            report[name] = measure(name, device)
+        if not as_json:
+            show(Console(), title, report[name])
+    if as_json:
+        print(json.dumps(report, indent=2))

@@ -1,0 +1,110 @@
+"""Run the default method's kernels through long, hostile sequences, and print their error against an FP32 state.
+
+Each case is one request of a batch, with one head of 128×128. Unless a case says otherwise, q, k and v are standard
+normal, β is uniform on [0, 1], the log decay is uniform on [-0.02, 0], and the state starts standard normal.
+"""
+
+import argparse
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+import hf_stepquant_kernels as kernels
+from hf_stepquant.calibration.synthetic import synthetic_statistics
+from hf_stepquant.shape import StateShape
+from hf_stepquant_kernels import Geometry, Token
+
+DIM = 128
+CASES: dict[str, dict[str, float]] = {
+    "ordinary": {},
+    "no decay": {"log_decay": 0},
+    "log decay -1000": {"log_decay": -1000},
+    "β 0": {"beta": 0},
+    "β 2": {"beta": 2},
+    "no decay, β 0": {"log_decay": 0, "beta": 0},
+    "no decay, β 0.001": {"log_decay": 0, "beta": 0.001},
+    "log decay -1e-5, β 0": {"log_decay": -1e-5, "beta": 0},
+    "no decay, β 2": {"log_decay": 0, "beta": 2},
+    "one key": {"one_key": 1},
+    "no decay, one key": {"log_decay": 0, "one_key": 1},
+    "zero state": {"magnitude": 0},
+    "magnitude 1e-7": {"magnitude": 1e-7},
+    "magnitude 1e4": {"magnitude": 1e4},
+    "a row and a column × 1000": {"outlier": 1000},
+}
+
+
+def _setting(name: str, default: float) -> Tensor:
+    return torch.tensor([float(case.get(name, default)) for case in CASES.values()]).view(-1, 1, 1)
+
+
+def sequence(gate: str, generator: torch.Generator) -> tuple[Tensor, Iterator[Token]]:
+    """The first state of every case, and their tokens without end."""
+    shape = (len(CASES), 1, DIM)
+    spike = torch.where(torch.arange(DIM) == 5, _setting("outlier", 1), 1)
+    value_scale, one_key = spike * _setting("magnitude", 1), _setting("one_key", 0) > 0
+    log_decay, beta = _setting("log_decay", torch.nan), _setting("beta", torch.nan)[..., 0]
+    fixed_key = torch.randn(shape, generator=generator)
+    state = torch.randn(*shape, DIM, generator=generator) * spike[..., None] * value_scale[..., None, :]
+
+    def tokens() -> Iterator[Token]:
+        while True:
+            query, key, value = torch.randn(3, *shape, generator=generator)
+            gates = torch.where(log_decay.isnan(), -0.02 * torch.rand(shape, generator=generator), log_decay)
+            yield Token(
+                query,
+                torch.where(one_key, fixed_key, key * spike),
+                value * value_scale,
+                gates if gate == "kda" else gates[..., 0],
+                torch.where(beta.isnan(), torch.rand(shape[:2], generator=generator), beta),
+            )
+
+    return state, tokens()
+
+
+def relative_errors(gate: str, budgets: Sequence[float], steps: int, backend: str, samples: int = 64) -> Tensor:
+    """`[budgets, cases, 1 + samples]`: ‖packed − exact‖ / ‖exact‖ after the first packing, then at even intervals.
+
+    Where a state only shrinks, the norm below the line is held at 1e-7 a value, the least that the format promises.
+    """
+    statistics = synthetic_statistics(StateShape("synthetic", (0,), Geometry(gate, 1, 1, DIM, DIM)), "readout")
+    layouts = [statistics.plan(bits)._layout(0, torch.device("cpu")) for bits in budgets]
+    exact, tokens = sequence(gate, torch.Generator().manual_seed(0))
+    packed = [(kernels.pack(exact, layout, backend), layout) for layout in layouts]
+    scratch = kernels.new_scratch(*packed[0])
+
+    def errors() -> Tensor:
+        dense = torch.stack([kernels.unpack(pages, layout, backend) for pages, layout in packed]).double()
+        return (dense - exact).flatten(2).norm(dim=2) / exact.double().flatten(1).norm(dim=1).clamp(min=1e-7 * DIM)
+
+    history = [errors()]
+    for step, token in zip(range(1, steps + 1), tokens, strict=False):
+        key = kernels.normalize(token.key)[..., None]
+        exact *= token.log_decay.exp().view(len(CASES), 1, -1, 1)
+        exact.addcmul_(key, token.beta[..., None, None] * (token.value[..., None, :] - key.mT @ exact))
+        for pages, layout in packed:
+            kernels.decode(pages, scratch, token, layout, backend)
+        if step % (steps // samples) == 0:
+            history.append(errors())
+    return torch.stack(history, dim=-1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--steps", type=int, default=65536)
+    parser.add_argument("--bits", type=float, nargs="+", default=[3, 4, 6])
+    parser.add_argument("--backend", default="cpu")
+    args = parser.parse_args()
+    torch.set_flush_denormal(True)  # Only for speed: states that decay to nothing pass through the denormals.
+    errors = torch.cat([relative_errors(gate, args.bits, args.steps, args.backend) for gate in ("gdn", "kda")])
+    print("Relative error: first packing / mean of the second quarter / mean of the last quarter\n")
+    print("| Case | " + " | ".join(f"{gate} {bits:g} bits" for gate in ("GDN", "KDA") for bits in args.bits) + " |")
+    print("|---" * (1 + len(errors)) + "|")
+    for name, rows in zip(CASES, errors.unbind(1), strict=True):
+        cells = (f"{row[0]:.2g} / {row[17:33].mean():.2g} / {row[49:].mean():.2g}" for row in rows)
+        print(f"| {name} | " + " | ".join(cells) + " |")
+
+
+if __name__ == "__main__":
+    main()

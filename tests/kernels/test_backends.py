@@ -1,0 +1,183 @@
+"""The compiled backends against the reference, one operation at a time from identical pages."""
+
+import pytest
+import torch
+
+import hf_stepquant_kernels as kernels
+from hf_stepquant_kernels import PIVOT, WIDTHS, Geometry
+from hf_stepquant_kernels.reference.page import read_fit
+
+from ..helpers import device_of, relative_error
+from .inputs import make_layout, make_state, make_token, to
+
+compiled = pytest.mark.parametrize("backend", ["cpu", "triton"])
+every_backend = pytest.mark.parametrize("backend", ["reference", "cpu", "triton"])
+both_gates = pytest.mark.parametrize("gate", ["gdn", "kda"])
+both_methods = pytest.mark.parametrize("method", kernels.METHODS)
+
+# FP32 sums of a few hundred terms, taken in another order.
+FP32_TOLERANCE = 1e-5
+
+
+def assert_same_rounding(pages, expected_pages, layout):
+    """Scales within one FP16 step, and all but a few codes equal."""
+    actual, expected = read_fit(pages.cpu(), layout), read_fit(expected_pages, layout)
+    for name in ("row_scale", "column_scale"):
+        steps = [getattr(fit, name).half().view(torch.int16).int() for fit in (actual, expected)]
+        assert (steps[0] - steps[1]).abs().max() <= 1, name
+    torch.testing.assert_close(actual.decay, expected.decay)
+    pivot = (layout.bits == PIVOT)[..., None].expand_as(actual.codes)
+    torch.testing.assert_close(actual.codes[pivot], expected.codes[pivot], rtol=2**-10, atol=1e-5)
+    moved = (actual.codes - expected.codes).masked_fill(pivot, 0).abs()
+    assert moved.max() <= 1
+    assert moved.mean() < 0.002
+
+
+def check_against_reference(backend, geometry, layout, dtype=torch.float32, batch=1, change=lambda token: token):
+    device = device_of(backend)
+    there = layout.to(device)
+    state = make_state(geometry, batch)
+    pages = kernels.pack(state, layout, "reference")
+    assert_same_rounding(kernels.pack(state.to(device), there, backend), pages, layout)
+
+    scratch = kernels.new_scratch(pages, layout)
+    for _ in range(layout.spec.window + 1):
+        token = change(make_token(geometry, batch, dtype))
+        theirs, their_scratch = pages.to(device, copy=True), torch.full_like(scratch, torch.nan, device=device)
+        output = kernels.step(theirs, their_scratch, to(token, device), there, backend)
+        expected = kernels.step(pages, scratch, token, layout, "reference")
+        assert output.dtype == dtype
+        # Triton's interpreter truncates to BF16 where a GPU rounds, so allow a whole step of the output's type.
+        assert relative_error(output, expected) < max(FP32_TOLERANCE, torch.finfo(dtype).eps)
+        assert torch.equal(theirs[:, layout.spec.head_offset :].cpu(), pages[:, layout.spec.head_offset :])
+
+        kernels.flush(theirs, their_scratch, there, backend)
+        kernels.flush(pages, scratch, layout, "reference")
+        assert_same_rounding(theirs, pages, layout)
+        dense = kernels.unpack(theirs, there, backend)
+        assert relative_error(dense, kernels.unpack(theirs.cpu(), layout, "reference")) < FP32_TOLERANCE
+        assert relative_error(dense, kernels.unpack(pages, layout, "reference")) < 1e-3  # One FP16 step.
+
+
+@compiled
+@both_gates
+@pytest.mark.parametrize(("method", "width"), [*((m, w) for m in kernels.METHODS for w in WIDTHS), ("paper", PIVOT)])
+def test_each_width(backend, gate, method, width):
+    geometry = Geometry(gate, 1, 1, 128, 128)
+    check_against_reference(backend, geometry, make_layout(geometry, method, window=2, widths=[width]))
+
+
+@compiled
+@both_gates
+@both_methods
+@pytest.mark.parametrize("sizes", [(6, 2, 12, 20), (5, 5, 33, 70), (2, 1, 96, 192)], ids=str)
+def test_mixed_widths_shared_keys_and_odd_sizes(backend, gate, method, sizes):
+    geometry = Geometry(gate, *sizes)
+    check_against_reference(backend, geometry, make_layout(geometry, method), batch=2 if sizes[2] < 20 else 1)
+
+
+@compiled
+@both_gates
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_half_precision_models(backend, gate, dtype):
+    geometry = Geometry(gate, 2, 1, 32, 48)
+    layout = make_layout(geometry, "readout", window=2)
+    check_against_reference(backend, geometry, layout, dtype, change=lambda t: t._replace(log_decay=t.log_decay.to(dtype)))
+
+
+@compiled
+@both_gates
+@pytest.mark.parametrize("window", [1, 2])
+@pytest.mark.parametrize(("log_decay", "beta"), [(-1e-4, 1e-3), (-0.5, 0.0), (-1000.0, 1.0)])
+def test_quiet_and_forgetful_heads(backend, gate, window, log_decay, beta):
+    def change(token):
+        return token._replace(log_decay=torch.full_like(token.log_decay, log_decay), beta=torch.full_like(token.beta, beta))
+
+    geometry = Geometry(gate, 2, 1, 32, 48)
+    layout = make_layout(geometry, "readout", window)
+    if log_decay == -1000:
+        # The state is one outer product, which both fits hold exactly, so the choice between them is a toss-up.
+        device, pages = device_of(backend), kernels.pack(make_state(geometry), layout, "reference")
+        theirs, there = pages.to(device, copy=True), layout.to(device)
+        for _ in range(window):
+            token = change(make_token(geometry))
+            kernels.decode(pages, kernels.new_scratch(pages, layout), token, layout, "reference")
+            kernels.decode(theirs, kernels.new_scratch(theirs, there), to(token, device), there, backend)
+        assert relative_error(kernels.unpack(theirs, there, backend), kernels.unpack(pages, layout, "reference")) < 1e-3
+    else:
+        check_against_reference(backend, geometry, layout, change=change)
+
+
+@compiled
+def test_repeated_and_strided_keys_give_the_same_result(backend):
+    geometry, device = Geometry("gdn", 4, 2, 16, 16), device_of(backend)
+    layout, token = make_layout(geometry, "readout").to(device), to(make_token(geometry), device)
+    query, key = (x.repeat_interleave(2, dim=1).mT.contiguous().mT for x in token[:2])
+    pages = kernels.pack(make_state(geometry).to(device), layout, backend)
+    other, scratch = pages.clone(), kernels.new_scratch(pages, layout)
+    expected = kernels.decode(pages, scratch, token, layout, backend)
+    assert torch.equal(kernels.decode(other, scratch, token._replace(query=query, key=key), layout, backend), expected)
+    assert torch.equal(other, pages)
+
+
+def run(backend, layout, state, tokens):
+    device = device_of(backend)
+    layout = layout.to(device)
+    pages = kernels.pack(state.to(device), layout, backend)
+    scratch = kernels.new_scratch(pages, layout)
+    outputs = [kernels.decode(pages, scratch, to(token, device), layout, backend) for token in tokens]
+    return pages.cpu(), torch.stack(outputs, dim=1).cpu(), kernels.unpack(pages, layout, backend).cpu()
+
+
+@every_backend
+@both_gates
+@both_methods
+@pytest.mark.parametrize(("field", "poison"), [("value", torch.nan), ("value", torch.inf), ("key", torch.nan)])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_nan_stays_a_nan_and_stays_in_its_request(backend, gate, method, field, poison):
+    geometry = Geometry(gate, 1, 1, 12, 20)
+    layout, state = make_layout(geometry, method, window=2), make_state(geometry)
+    tokens = [make_token(geometry) for _ in range(4)]
+    getattr(tokens[0], field)[0, 0, 3] = poison
+    pages, outputs, dense = run(backend, layout, state, tokens)
+    assert not outputs[0].isfinite().all(-1).any()
+    assert dense[0, 0, :, 3].isnan().all()
+    alone = run(backend, layout, state[1:], [kernels.Token(*(x[1:] for x in token)) for token in tokens])
+    assert torch.equal(pages[1:], alone[0])
+    assert torch.equal(outputs[1:], alone[1])
+
+
+@every_backend
+@both_gates
+@both_methods
+def test_a_zero_state_stays_zero(backend, gate, method):
+    geometry = Geometry(gate, 2, 2, 12, 40)
+    tokens = [make_token(geometry, 1)._replace(value=torch.zeros(1, 2, 40)) for _ in range(2)]
+    _, outputs, dense = run(backend, make_layout(geometry, method, window=2), torch.zeros(1, 2, 12, 40), tokens)
+    assert not outputs.any()
+    assert not dense.any()
+
+
+@every_backend
+@both_methods
+@pytest.mark.parametrize("magnitude", [1e-7, 1e4])
+def test_scales_keep_their_precision_at_extreme_magnitudes(backend, method, magnitude):
+    geometry, device = Geometry("kda", 1, 1, 64, 64), device_of(backend)
+    layout, state = make_layout(geometry, method, widths=[8]).to(device), torch.randn(1, 1, 64, 64, device=device)
+    errors = [
+        relative_error(kernels.unpack(kernels.pack(x, layout, backend), layout, backend), x)
+        for x in (state, state * magnitude)
+    ]
+    assert errors[1] < 1.2 * errors[0]
+
+
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("triton", marks=pytest.mark.gpu)])
+@both_gates
+@both_methods
+def test_a_long_run_ends_as_near_the_exact_state_as_the_reference(backend, gate, method):
+    geometry = Geometry(gate, 4, 2, 32, 32)
+    layout, state = make_layout(geometry, method, widths=[6]), make_state(geometry)
+    tokens = [make_token(geometry) for _ in range(200)]
+    exact = run("reference", make_layout(geometry, "paper", widths=[PIVOT]), state, tokens)[1]
+    errors = [relative_error(run(name, layout, state, tokens)[1], exact) for name in (backend, "reference")]
+    assert errors[0] == pytest.approx(errors[1], rel=0.05)
