@@ -45,6 +45,11 @@ def forward(model, token_ids, cache, **kwargs):
     return model(token_ids, **{cache_argument(model): cache}, use_cache=True, **kwargs).logits
 
 
+def stepwise_logits(model, token_ids, cache, prompt_length=6):
+    forward(model, token_ids[:, :prompt_length], cache)
+    return torch.cat([forward(model, token, cache) for token in token_ids[:, prompt_length:].split(1, dim=1)], dim=1)
+
+
 def generate(model, token_ids, tokens=8, **kwargs):
     """Returns the output, with its `logits` stacked, and the cache."""
     if "cache" in kwargs:
@@ -52,7 +57,12 @@ def generate(model, token_ids, tokens=8, **kwargs):
     else:
         kwargs.setdefault("cache_implementation", "stepquant")
     output = model.generate(
-        token_ids, min_new_tokens=tokens, max_new_tokens=tokens, return_dict_in_generate=True, output_logits=True, **kwargs
+        token_ids,
+        min_new_tokens=tokens,
+        max_new_tokens=tokens,
+        return_dict_in_generate=True,
+        output_logits=True,
+        **kwargs,
     )
     output.logits = torch.stack(output.logits, dim=1)
     return output, output[cache_argument(model)]

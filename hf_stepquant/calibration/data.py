@@ -1,5 +1,6 @@
 """Turning what a user calls data into `[N, T]` token ids."""
 
+import glob
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -112,7 +113,9 @@ def _read_file(path: Path) -> Iterator[Any]:
                 while lines := file.readlines(_PIECE_CHARACTERS):
                     yield "".join(lines)
         elif path.stat().st_size:
-            yield from _load_dataset(builder, data_files=str(path), streaming=True, **_OPTIONS.get(builder, {}))
+            yield from _load_dataset(
+                builder, data_files=glob.escape(str(path)), streaming=True, **_OPTIONS.get(builder, {})
+            )
     except UnicodeError as error:
         raise ValueError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
     except ValueError as error:

@@ -22,6 +22,7 @@ PROBES = 16
 # Layers wait, up to this many bytes of their inputs, so that one backward sweep serves them all.
 _WAITING_NBYTES = 2**30
 _BLOCK = 32
+_RMS_EPS = 1e-6
 
 
 def measure(prefills: Prefills) -> dict[str, Tensor]:
@@ -62,6 +63,9 @@ def row_weights(traces: Sequence[Trace], signs: Tensor) -> Tensor:
         λ ← Aₜᵀ (λ + ξₜ qₜ / rms(yₜ))
 
     runs backwards in time. An RMSNorm follows each head, so only error relative to the output counts.
+
+    A head whose outputs lie under the norm's epsilon comes out of it small, and the model has learned to amplify it
+    later. Each head is therefore weighed as if the norm had brought its mean square to 1.
     """
     length, heads = traces[0].beta.shape[:2]
     key_heads, key_dim = traces[0].key.shape[1:]
@@ -74,13 +78,14 @@ def row_weights(traces: Sequence[Trace], signs: Tensor) -> Tensor:
             for name in ("query", "key", "log_decay", "beta", "output")
         )
         query, key = (normalize(x).repeat_interleave(heads // key_heads, dim=2) for x in (query, key))
-        query = query * (key_dim * (output.square().mean(-1, keepdim=True) + 1e-6)).rsqrt()
+        query = query * (key_dim * (output.square().mean(-1, keepdim=True) + _RMS_EPS)).rsqrt()
         steps = zip(signs[start : start + _BLOCK], query, key.mT, -beta * key, log_decay.exp(), strict=True)
         for sign, probe, column, erased, decay in reversed(list(steps)):
             adjoint.addcmul_(sign, probe)
             adjoint.addcmul_(adjoint @ column, erased).mul_(decay)
             total.addcmul_(adjoint, adjoint)
-    return total.mean(-2) / length
+    power = torch.stack([trace.output.float().square().mean(-1, keepdim=True) for trace in traces])
+    return total.mean(-2) / length / (power / (power + _RMS_EPS)).mean(1).clamp(min=1e-6)
 
 
 def _spare_steps(shape: StateShape, bits: float, window: int) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from transformers import DynamicCache, GenerationMixin
+from transformers import DynamicCache, GenerationConfig, GenerationMixin
 from transformers.generation import configuration_utils
 
 from .binding import get_plan
@@ -20,16 +20,17 @@ def install() -> None:
     if NAME not in module.ALL_CACHE_IMPLEMENTATIONS:
         module.ALL_CACHE_IMPLEMENTATIONS += (NAME,)
     wrap(GenerationMixin, "_prepare_cache_for_generation", _prepare_cache)
-    wrap(GenerationMixin, "_validate_generation_mode", _validate_mode)
+    wrap(GenerationConfig, "get_generation_mode", _check_mode)
 
 
-def _validate_mode(stock: Callable[..., Any], model: Any, mode: Any, generation_config: Any, *args: Any) -> Any:
+def _check_mode(stock: Callable[..., Any], generation_config: Any, *args: Any, **kwargs: Any) -> Any:
+    mode = stock(generation_config, *args, **kwargs)
     if generation_config.cache_implementation == NAME and mode.value not in _MODES:
         raise ValueError(
             f"The stepquant cache cannot serve {mode.value.replace('_', ' ')}, which runs code from the Hub. Use "
             "greedy search, sampling or beam search, or another cache."
         )
-    return stock(model, mode, generation_config, *args)
+    return mode
 
 
 def _prepare_cache(

@@ -1,13 +1,15 @@
 """Where every byte of a packed state lives.
 
-A head's state is `diag(decay) · (r cᵀ ⊙ z) + Σ weightₛ · keyₛ updateₛᵀ`, with `z = (code − zero) · spacing`.
+A head's state is `diag(decay) · (r cᵀ ⊙ z) + Σ weightₛ · keyₛ updateₛᵀ`, with `z = (code − zero) · spacing`. Where V
+is a multiple of 32, the readout method holds it with each 32 columns rotated by a Hadamard matrix.
+
 One request's share of one layer is one page of bytes. With Hv value heads of K × V, and P = window − 1:
 
     page    ┌ counts   i32 [Hv]          updates since the last flush              ┐
             │ decay    f32 [Hv, 1 or K]  of the packed part: GDN, or KDA           │
             │ weight   f32 [Hv, P]       scale of each pending update              │ absent with
-            │ keys     i8  [Hk, P, K]    GDN: shared by a group, decay in `weight` │ a window of 1
-            │       or f16 [Hv, P, K]    KDA: decayed in place                     │
+            │ keys     f16 [Hk, P, K]    GDN: shared by a group, decay in `weight` │ a window of 1
+            │           or [Hv, P, K]    KDA: decayed in place                     │
             │ updates  i8  [Hv, P, V]                                              ┘
             └ head 0, head 1, …
 
@@ -47,6 +49,7 @@ HALF_MIN = 2.0**-24
 HALF_MAX = 65504.0
 TINY = 1e-30  # a divisor below this counts as zero
 COLUMN_SHARE = 1 / 32  # splits the state's magnitude between r and c, so that neither underflows
+ROUNDING_VARIANCE = 1 / 12  # of an error spread evenly over one level
 # A flush that keeps its scales leaves a decay above this in FP32. Folded into an FP16 scale, a slow one would be lost.
 CARRY_ABOVE = 0.5
 # The readout fit puts a row's top level at this share of its largest value.
@@ -100,6 +103,7 @@ class Spec(NamedTuple):
     words: int
     row_gate: int
     readout: int
+    rotated: int
     window: int
     has_pivots: int
     has_groups: int
@@ -207,7 +211,7 @@ def build_layout(
         4 * heads,
         4 * heads * (key_dim if row_gate else 1),
         4 * heads * pending,
-        pending * key_dim * (2 * heads if row_gate else geometry.key_heads),
+        2 * pending * key_dim * (heads if row_gate else geometry.key_heads),
         pending * heads * value_dim,
     )
     section_ends = accumulate(_round_up(size, 16) if pending else 0 for size in window_sections)
@@ -230,6 +234,7 @@ def build_layout(
         geometry.words,
         int(row_gate),
         int(method == "readout"),
+        int(method == "readout" and value_dim % GROUP == 0),
         window,
         int((bits == PIVOT).any()),
         int((groups > 1).any()),

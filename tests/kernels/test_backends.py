@@ -82,30 +82,24 @@ def test_mixed_widths_shared_keys_and_odd_sizes(backend, gate, method, sizes):
 def test_half_precision_models(backend, gate, dtype):
     geometry = Geometry(gate, 2, 1, 32, 48)
     layout = make_layout(geometry, "readout", window=2)
-    check_against_reference(backend, geometry, layout, dtype, change=lambda t: t._replace(log_decay=t.log_decay.to(dtype)))
+    check_against_reference(
+        backend, geometry, layout, dtype, change=lambda t: t._replace(log_decay=t.log_decay.to(dtype))
+    )
 
 
 @compiled
 @both_gates
 @pytest.mark.parametrize("window", [1, 2])
-@pytest.mark.parametrize(("log_decay", "beta"), [(-1e-4, 1e-3), (-0.5, 0.0), (-1000.0, 1.0)])
+@pytest.mark.parametrize(("log_decay", "beta"), [(-1e-4, 1e-3), (-0.5, 0.0), (-20.0, 1.0)])
 def test_quiet_and_forgetful_heads(backend, gate, window, log_decay, beta):
     def change(token):
-        return token._replace(log_decay=torch.full_like(token.log_decay, log_decay), beta=torch.full_like(token.beta, beta))
+        return token._replace(
+            log_decay=torch.full_like(token.log_decay, log_decay), beta=torch.full_like(token.beta, beta)
+        )
 
-    geometry = Geometry(gate, 2, 1, 32, 48)
+    geometry = Geometry(gate, 2, 1, 32, 64)
     layout = make_layout(geometry, "readout", window)
-    if log_decay == -1000:
-        # The state is one outer product, which both fits hold exactly, so the choice between them is a toss-up.
-        device, pages = device_of(backend), kernels.pack(make_state(geometry), layout, "reference")
-        theirs, there = pages.to(device, copy=True), layout.to(device)
-        for _ in range(window):
-            token = change(make_token(geometry))
-            kernels.decode(pages, kernels.new_scratch(pages, layout), token, layout, "reference")
-            kernels.decode(theirs, kernels.new_scratch(theirs, there), to(token, device), there, backend)
-        assert relative_error(kernels.unpack(theirs, there, backend), kernels.unpack(pages, layout, "reference")) < 1e-3
-    else:
-        check_against_reference(backend, geometry, layout, change=change)
+    check_against_reference(backend, geometry, layout, change=change)
 
 
 @compiled

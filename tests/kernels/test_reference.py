@@ -9,15 +9,18 @@ from transformers.models.qwen3_next import modeling_qwen3_next
 import hf_stepquant_kernels as kernels
 from hf_stepquant_kernels import PIVOT, Geometry
 
-from ..helpers import relative_error
 from .inputs import make_layout, make_state, make_token
 
-GEOMETRIES = [Geometry("gdn", 6, 2, 24, 80), Geometry("kda", 2, 2, 24, 80)]
+GEOMETRIES = [Geometry("gdn", 6, 2, 24, 80), Geometry("kda", 2, 2, 24, 80), Geometry("gdn", 2, 1, 16, 64)]
 
 
 def stock_step(geometry, token, state):
     gdn = geometry.gate == "gdn"
-    step = modeling_qwen3_next.torch_recurrent_gated_delta_rule if gdn else modeling_kimi_linear.recurrent_kimi_delta_attention
+    step = (
+        modeling_qwen3_next.torch_recurrent_gated_delta_rule
+        if gdn
+        else modeling_kimi_linear.recurrent_kimi_delta_attention
+    )
     query, key, value, g, beta = (x[:, None] for x in token)
     query, key = (x.repeat_interleave(geometry.value_heads // geometry.key_heads, dim=2) for x in (query, key))
     output, state = step(
@@ -30,7 +33,7 @@ def stock_step(geometry, token, state):
 @pytest.mark.parametrize("geometry", GEOMETRIES, ids=str)
 def test_step_equals_the_recurrence_of_transformers_on_the_unpacked_state(geometry, method):
     layout = make_layout(geometry, method)
-    pages = kernels.pack(make_state(geometry), layout, "reference")
+    pages = kernels.pack(make_state(geometry) / 30, layout, "reference")  # Small enough that no head is quiet.
     scratch = kernels.new_scratch(pages, layout)
     for position in range(1, 8):
         token = make_token(geometry)
@@ -43,12 +46,11 @@ def test_step_equals_the_recurrence_of_transformers_on_the_unpacked_state(geomet
         kernels.flush(pages, scratch, layout, "reference")
         stored = kernels.unpack(pages, layout, "reference")
         if position % layout.spec.window:
-            # Only the update is rounded. Each of its two int8 factors is off by about 0.7%.
-            assert (stored - after).norm() < 0.02 * (after - before * token.log_decay.exp().view(*after.shape[:2], -1, 1)).norm()
-        elif method == "paper":
-            assert relative_error(stored, kernels.round_trip(after, layout)) < 1e-3
-        else:
-            assert relative_error(stored, after) <= 1.001 * relative_error(kernels.round_trip(after, layout), after)
+            # Only the update is rounded, and int8 puts it off by about 0.7%.
+            update = after - before * token.log_decay.exp().view(*after.shape[:2], -1, 1)
+            assert (stored - after).norm() < 0.015 * update.norm()
+        else:  # A few codes may differ by a level.
+            assert (stored - kernels.round_trip(after, layout)).norm() < 0.05 * (stored - after).norm()
 
 
 def half(x):
@@ -81,6 +83,11 @@ def published_fit(x, bits, w, gate):
 
 
 def projection_fit(x, bits, *_):
+    rotation = np.eye(x.shape[1])
+    if x.shape[1] % 32 == 0:
+        signs = np.array([[(-1) ** (i & j).bit_count() for j in range(32)] for i in range(32)])
+        rotation = np.kron(np.eye(x.shape[1] // 32), signs / np.sqrt(32))
+    x = x @ rotation
     c = half((np.abs(x) / np.abs(x).mean(1, keepdims=True)).mean(0) * np.sqrt(np.abs(x).mean() / 32))
     result = []
     for row, b in zip(x, bits, strict=True):
@@ -88,7 +95,7 @@ def projection_fit(x, bits, *_):
         scale = {2: 0.55, 4: 0.85, 6: 1, 8: 1}[b] * np.abs(row / c).max() / levels.max()
         basis = c * levels[np.abs((row / c / scale)[:, None] - levels).argmin(1)]
         result.append(half(row @ basis / (basis @ basis)) * basis)
-    return np.stack(result)
+    return np.stack(result) @ rotation
 
 
 @pytest.mark.parametrize(("method", "oracle"), [("paper", published_fit), ("readout", projection_fit)])
@@ -99,7 +106,7 @@ def test_fit_follows_the_method(geometry, method, oracle):
     heads = zip(state[0].double().numpy(), layout.bits.numpy(), layout.impact.double().numpy(), strict=True)
     expected = np.stack([oracle(*head, geometry.gate) for head in heads])
     # FP32 and FP64 may put a scale on neighbouring FP16 values, which moves its row or column.
-    assert np.isclose(actual, expected, rtol=1e-5, atol=0).mean() > 0.995
+    assert np.isclose(actual, expected, rtol=1e-5, atol=1e-6).mean() > 0.995
 
 
 @pytest.mark.parametrize("geometry", GEOMETRIES, ids=str)

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from ..layout import NORM_EPS, PIVOT
-from .head import Head, Work, add_scaled, fill, inverse, multiply, read_head, row
+from .head import Head, Work, add_scaled, dot, fill, inverse, multiply, read_head, rotate, row
 from .job import FP16, FP32, INT8
 from .memory import load_codes, read, write
 from .simd import (
@@ -15,7 +15,6 @@ from .simd import (
     compiled,
     exp,
     floats_at,
-    inlined,
     largest,
     load,
     maximum,
@@ -34,18 +33,10 @@ class Operand(NamedTuple):
     dtype: int
 
 
-@inlined
-def _dot(left: Pointer, right: Pointer, count: int) -> float:
-    products = splat(0)
-    for start in range(0, count, LANES):
-        products += load(left, start) * load(right, start)
-    return total(products)
-
-
 @compiled
 def _read_normalized(buffer: Pointer, operand: Operand, count: int, length: float) -> None:
     read(buffer, operand.address, operand.dtype, count, False)
-    factor = length / math.sqrt(_dot(buffer, buffer, count) + NORM_EPS)
+    factor = length / math.sqrt(dot(buffer, buffer, count) + NORM_EPS)
     for start in range(0, count, LANES):
         store(buffer, start, load(buffer, start) * factor)
 
@@ -85,7 +76,7 @@ def _read_state(head: Head, work: Work, pending: int, probes: Pointer, reads: Po
                 multiply(by_query, row(work.row_scale, column // LANES), spacing, key_dim)
                 multiply(by_key, by_query, row(probes, 0), key_dim)
                 multiply(by_query, by_query, row(probes, 1), key_dim)
-                key_offset, query_offset = _dot(by_key, zero, key_dim), _dot(by_query, zero, key_dim)
+                key_offset, query_offset = dot(by_key, zero, key_dim), dot(by_query, zero, key_dim)
             key_sum, query_sum = splat(0), splat(0)
             for position in range(pivots, key_dim):
                 i = head.order[position]
@@ -102,7 +93,7 @@ def _read_state(head: Head, work: Work, pending: int, probes: Pointer, reads: Po
             add_scaled(row(reads, side), row(probes, side)[i], work.tile, value_dim)
     for slot in range(pending):
         for side in range(2):
-            overlap = head.weight[slot] * _dot(row(work.keys, slot), row(probes, side), key_dim)
+            overlap = head.weight[slot] * dot(row(work.keys, slot), row(probes, side), key_dim)
             add_scaled(row(reads, side), overlap, row(work.updates, slot), value_dim)
 
 
@@ -117,14 +108,12 @@ def _append(head: Head, work: Work, slot: int, key: Pointer, decay: Pointer, upd
         for older in range(slot):
             multiply(row(work.keys, older), row(work.keys, older), decay, key_dim)
             write(row(work.keys, older), head.keys + 2 * older * key_dim, FP16, key_dim, False)
-        write(key, head.keys + 2 * slot * key_dim, FP16, key_dim, False)
     else:
         floats_at(head.decay)[0] *= decay[0]
         for older in range(slot):
             head.weight[older] *= decay[0]
-        weight *= _round_to_int8(key, key_dim)
-        if owns_key:
-            write(key, head.keys + slot * key_dim, INT8, key_dim, False)
+    if head.row_gate or owns_key:
+        write(key, head.keys + 2 * slot * key_dim, FP16, key_dim, False)
     head.weight[slot] = weight
 
 
@@ -139,6 +128,7 @@ def step(head: Head, work: Work, operands: tuple[Operand, ...], scratch: int, ow
     _read_normalized(query, query_in, key_dim, key_dim**-0.5)
     _read_normalized(key, key_in, key_dim, 1.0)
     read(update, value_in.address, value_in.dtype, value_dim, True)
+    rotate(head, update)
     read(beta, beta_in.address, beta_in.dtype, 1, False)
     read(decay, log_decay_in.address, log_decay_in.dtype, key_dim if head.row_gate else 1, False)
     for start in range(0, key_dim if head.row_gate else 1, LANES):
@@ -152,7 +142,8 @@ def step(head: Head, work: Work, operands: tuple[Operand, ...], scratch: int, ow
     _read_state(head, work, pending, probes, reads)
     for column in range(0, value_dim, LANES):
         store(update, column, beta[0] * (load(update, column) - load(reads, column)))
-    add_scaled(row(reads, 1), _dot(query, key, key_dim), update, value_dim)
+    add_scaled(row(reads, 1), dot(query, key, key_dim), update, value_dim)
+    rotate(head, row(reads, 1))
     write(row(reads, 1), output.address, output.dtype, value_dim, True)
 
     if pending < head.slots:

@@ -2,9 +2,9 @@
 
 import math
 
-from ..layout import CARRY_ABOVE, COLUMN_SHARE, GROUP, HALF_MIN, PIVOT, TINY
-from .head import Head, Work, fill, group_of, inverse, row, to_half
-from .job import FP16
+from ..layout import CARRY_ABOVE, COLUMN_SHARE, GROUP, HALF_MIN, PIVOT, ROUNDING_VARIANCE, TINY
+from .head import Head, Work, dot, fill, group_of, inverse, row, to_half
+from .job import FP16, FP32
 from .memory import store_codes, write
 from .simd import (
     LANES,
@@ -12,7 +12,6 @@ from .simd import (
     Vector,
     absolute,
     compiled,
-    floats_at,
     if_above,
     inlined,
     largest,
@@ -53,33 +52,12 @@ def _invert(target: Pointer, source: Pointer, count: int) -> None:
 
 
 @compiled
-def _store_head(head: Head, work: Work, trial: Pointer, row_scale: Pointer, column_scale: Pointer) -> None:
-    """Write the codes nearest on the `trial` row scales, the final scales and `work.decay`. Empty the window."""
-    key_dim, value_dim, column_inverse = head.key_dim, head.value_dim, work.spare
-    _invert(column_inverse, column_scale, value_dim)
-    for position in range(key_dim):
-        i = head.order[position]
-        values, address, bits = row(work.tile, i), head.page + head.offset[i], head.bits[i]
-        if bits == PIVOT:
-            for column in range(0, value_dim, LANES):
-                store(values, column, to_half(load(values, column)))
-            write(values, address, FP16, value_dim, True)
-            continue
-        zero, top, factor = head.zero[i], _top_code(bits), 0.0
-        for column in range(0, value_dim, LANES):
-            if column < head.groups * GROUP:
-                factor = _scalar_inverse(row(trial, column // GROUP)[i] * head.spacing[i])
-            scaled = load(values, column) * load(column_inverse, column) * factor
-            store_codes(address, bits, head.words, column, _nearest_codes(scaled, zero, top))
-
+def _store_scales(head: Head, work: Work) -> None:
     if head.groups:
-        write(column_scale, head.scales, FP16, value_dim, True)
+        write(work.column_scale, head.scales, FP16, head.value_dim, True)
     for group in range(head.groups):
-        write(row(row_scale, group), head.scales + 2 * (value_dim + group * key_dim), FP16, key_dim, False)
-    if head.slots:
-        head.counter[0] = 0
-        for i in range(key_dim if head.row_gate else 1):
-            floats_at(head.decay)[i] = work.decay[i]
+        address = head.scales + 2 * (head.value_dim + group * head.key_dim)
+        write(row(work.row_scale, group), address, FP16, head.key_dim, False)
 
 
 @compiled
@@ -112,49 +90,45 @@ def fit_paper(head: Head, work: Work) -> None:
                 overlap += basis * head.impact[i] * x
                 norm += basis * basis
         store(work.column_scale, column, if_above(norm, 0, _paper_scale(overlap / norm), column_scale))
-    _store_head(head, work, row_scale, row_scale, work.column_scale)
 
-
-@compiled
-def _project(
-    head: Head, work: Work, trial: Pointer, row_scale: Pointer, column_scale: Pointer, decay: Pointer
-) -> float:
-    """Set `row_scale` by projecting each row onto its codes at the `trial` scale. Return the head's squared error.
-
-    The sums are over the residual at the trial scale, which is small, so the error comes out without cancellation.
-    """
-    key_dim, value_dim, spare = head.key_dim, head.value_dim, work.spare
-    column_inverse, errors, overlaps, norms = row(spare, 0), row(spare, 1), row(spare, 2), row(spare, 3)
-    _invert(column_inverse, column_scale, value_dim)
-    for i in range(key_dim):
-        values, zero, top, factor = row(work.tile, i), head.zero[i], _top_code(head.bits[i]), _scalar_inverse(trial[i])
-        error, overlap, norm = splat(0), splat(0), splat(0)
+    _store_scales(head, work)
+    _invert(work.spare, work.column_scale, value_dim)
+    for position in range(key_dim):
+        i = head.order[position]
+        values, address, bits = row(work.tile, i), head.page + head.offset[i], head.bits[i]
+        if bits == PIVOT:
+            for column in range(0, value_dim, LANES):
+                store(values, column, to_half(load(values, column)))
+            write(values, address, FP16, value_dim, True)
+            continue
+        zero, top, factor = head.zero[i], _top_code(bits), 0.0
         for column in range(0, value_dim, LANES):
-            x = load(values, column)
-            codes = _nearest_codes(x * load(column_inverse, column) * factor, zero, top)
-            basis = (codes - zero) * load(column_scale, column)
-            residual = x - trial[i] * basis
-            error += residual * residual
-            overlap += residual * basis
-            norm += basis * basis
-        errors[i], overlaps[i], norms[i] = total(error), total(overlap), total(norm)
+            if column < head.groups * GROUP:
+                factor = _scalar_inverse(row(row_scale, column // GROUP)[i] * head.spacing[i])
+            scaled = load(values, column) * load(work.spare, column) * factor
+            store_codes(address, bits, head.words, column, _nearest_codes(scaled, zero, top))
 
+
+@inlined
+def _is_quiet(head: Head, work: Work, updates: int, margin: Pointer) -> bool:
+    """Whether the head has changed by less than its rounding error. `margin` is positive for each row that has."""
+    key_dim, value_dim = head.key_dim, head.value_dim
+    noise = ROUNDING_VARIANCE * dot(work.column_scale, work.column_scale, value_dim)
     for start in range(0, key_dim, LANES):
-        first, overlap, norm = load(trial, start), load(overlaps, start), load(norms, start)
-        store(row_scale, start, to_half((first * norm + overlap) * inverse(norm) / load(decay, start)))
-        change = load(row_scale, start) * load(decay, start) - first
-        store(errors, start, load(errors, start) + change * (change * norm - 2 * overlap))
-    head_error = 0.0
-    for i in range(key_dim):
-        head_error += errors[i]
-    return head_error
+        store(margin, start, load(work.row_scale, start) * load(work.row_scale, start) * noise)
+    for slot in range(updates):
+        key, length = row(work.keys, slot), dot(row(work.updates, slot), row(work.updates, slot), value_dim)
+        for start in range(0, key_dim, LANES):
+            store(margin, start, load(margin, start) - load(key, start) * load(key, start) * length)
+    head_margin = splat(0)
+    for start in range(0, key_dim, LANES):
+        head_margin += load(margin, start)
+    return total(head_margin) > 0
 
 
-@compiled
-def fit_readout(head: Head, work: Work, has_previous: bool) -> None:
-    key_dim, value_dim, spare = head.key_dim, head.value_dim, work.spare
-    column_scale, trial, row_scale, kept_scale = row(spare, 4), row(spare, 5), row(spare, 6), row(spare, 7)
-
+@inlined
+def _fit_columns(head: Head, work: Work) -> None:
+    key_dim, value_dim, column_scale = head.key_dim, head.value_dim, work.column_scale
     fill(column_scale, value_dim, 0.0)
     head_mean = 0.0
     for i in range(key_dim):
@@ -162,29 +136,54 @@ def fit_readout(head: Head, work: Work, has_previous: bool) -> None:
         for column in range(0, value_dim, LANES):
             magnitude += absolute(load(values, column))
         row_mean = total(magnitude) / value_dim
-        head_mean += row_mean / key_dim
+        head_mean += row_mean
         factor = _scalar_inverse(row_mean)
         for column in range(0, value_dim, LANES):
             store(column_scale, column, load(column_scale, column) + absolute(load(values, column)) * factor)
+    share = math.sqrt(head_mean / key_dim * COLUMN_SHARE) / key_dim
     for column in range(0, value_dim, LANES):
-        share = math.sqrt(head_mean * COLUMN_SHARE) / key_dim
         store(column_scale, column, to_half(load(column_scale, column) * share))
 
-    _invert(spare, column_scale, value_dim)
-    for i in range(key_dim):
-        peak = splat(0)
-        for column in range(0, value_dim, LANES):
-            peak = maximum(absolute(load(row(work.tile, i), column)) * load(spare, column), peak)
-        trial[i] = largest(peak) / head.reach[i]
 
-    no_decay = row(spare, 8)
-    fill(no_decay, key_dim, 1.0)
+@compiled
+def fit_readout(head: Head, work: Work, updates: int) -> None:
+    """`updates` is what `rebuild` returned, or 0 for a head that has no earlier fit."""
+    key_dim, value_dim, spare = head.key_dim, head.value_dim, work.spare
+    column_inverse, margin, factors, overlaps, norms = spare, row(spare, 1), row(spare, 2), row(spare, 3), row(spare, 4)
+    quiet = updates > 0 and _is_quiet(head, work, updates, margin)
+    if not quiet:
+        _fit_columns(head, work)
+    _invert(column_inverse, work.column_scale, value_dim)
+
+    for i in range(key_dim):
+        if quiet and margin[i] > 0:
+            factors[i] = work.row_scale[i]
+        else:
+            peak = splat(0)
+            for column in range(0, value_dim, LANES):
+                peak = maximum(absolute(load(row(work.tile, i), column)) * load(column_inverse, column), peak)
+            factors[i] = largest(peak) / head.reach[i]
+    _invert(factors, factors, key_dim)
+
+    for position in range(key_dim):
+        i = head.order[position]
+        values, address, bits = row(work.tile, i), head.page + head.offset[i], head.bits[i]
+        zero, top, factor, overlap, norm = head.zero[i], _top_code(bits), factors[i], splat(0), splat(0)
+        for column in range(0, value_dim, LANES):
+            x = load(values, column)
+            codes = _nearest_codes(x * load(column_inverse, column) * factor, zero, top)
+            store_codes(address, bits, head.words, column, codes)
+            basis = (codes - zero) * load(work.column_scale, column)
+            overlap += x * basis
+            norm += basis * basis
+        overlaps[i], norms[i] = total(overlap), total(norm)
+
     for start in range(0, key_dim, LANES):
         decay = load(work.decay, start)
-        store(work.decay, start, if_above(decay, CARRY_ABOVE, decay, 1) if head.slots else splat(1))
-    error = _project(head, work, trial, row_scale, column_scale, no_decay)
-    if has_previous and _project(head, work, work.row_scale, kept_scale, work.column_scale, work.decay) < error:
-        trial, row_scale, column_scale = work.row_scale, kept_scale, work.column_scale
-    else:
-        fill(work.decay, key_dim, 1.0)
-    _store_head(head, work, trial, row_scale, column_scale)
+        decay = if_above(decay, CARRY_ABOVE, decay, 1) if quiet and head.slots else splat(1)
+        store(work.decay, start, decay)
+        store(work.row_scale, start, to_half(load(overlaps, start) * inverse(load(norms, start)) / decay))
+    _store_scales(head, work)
+    if head.slots:
+        head.counter[0] = 0
+        write(work.decay, head.decay, FP32, key_dim if head.row_gate else 1, False)

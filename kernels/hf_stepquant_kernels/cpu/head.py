@@ -26,6 +26,7 @@ from .simd import (
     Vector,
     compiled,
     floats_at,
+    hadamard,
     half_precision,
     if_above,
     inlined,
@@ -34,7 +35,9 @@ from .simd import (
     maximum,
     minimum,
     shifted,
+    splat,
     store,
+    total,
 )
 
 # Floats from one row of a work buffer to the next. The extra cache line spreads a column over the cache's sets.
@@ -51,6 +54,7 @@ class Head(NamedTuple):
     words: int
     slots: int
     row_gate: int
+    rotated: int
     groups: int
     bits: Pointer
     offset: Pointer
@@ -108,13 +112,14 @@ def carve(memory: Pointer) -> Work:
 def locate(spec: Spec, rows: int, levels: int, heads: int, page: int, index: int) -> Head:
     table = 4 * spec.key_dim
     rows, levels, slots = rows + 3 * index * table, levels + 4 * index * table, spec.window - 1
-    key_vectors = 2 * index if spec.row_gate else index * spec.key_heads // spec.value_heads
+    key_head = index if spec.row_gate else index * spec.key_heads // spec.value_heads
     return Head(
         spec.key_dim,
         spec.value_dim,
         spec.words,
         slots,
         spec.row_gate,
+        spec.rotated,
         int(ints_at(heads)[2 * index + 1]),
         ints_at(rows + BITS * table),
         ints_at(rows + OFFSET * table),
@@ -128,7 +133,7 @@ def locate(spec: Spec, rows: int, levels: int, heads: int, page: int, index: int
         page,
         page + ints_at(heads)[2 * index],
         page + spec.decay_offset + index * (table if spec.row_gate else 4),
-        page + spec.key_offset + key_vectors * slots * spec.key_dim,
+        page + spec.key_offset + 2 * key_head * slots * spec.key_dim,
         page + spec.update_offset + index * slots * spec.value_dim,
     )
 
@@ -166,6 +171,20 @@ def add_scaled(target: Pointer, factor: float, source: Pointer, count: int) -> N
         store(target, start, load(target, start) + factor * load(source, start))
 
 
+@inlined
+def dot(left: Pointer, right: Pointer, count: int) -> float:
+    products = splat(0)
+    for start in range(0, count, LANES):
+        products += load(left, start) * load(right, start)
+    return total(products)
+
+
+@compiled
+def rotate(head: Head, values: Pointer) -> None:
+    for column in range(0, head.value_dim if head.rotated else 0, LANES):
+        store(values, column, hadamard(load(values, column)))
+
+
 @compiled
 def read_head(head: Head, work: Work) -> int:
     """Read all but the rows, and return the number of pending updates. Row scales come decayed, keys unweighted."""
@@ -181,16 +200,18 @@ def read_head(head: Head, work: Work) -> int:
         row_scale = row(work.row_scale, group)
         read(row_scale, head.scales + 2 * (value_dim + group * key_dim), FP16, key_dim, False)
         multiply(row_scale, row_scale, work.decay, key_dim)
-    key_dtype, key_nbytes = (FP16, 2 * key_dim) if head.row_gate else (INT8, key_dim)
     for slot in range(pending):
-        read(row(work.keys, slot), head.keys + slot * key_nbytes, key_dtype, key_dim, False)
+        read(row(work.keys, slot), head.keys + 2 * slot * key_dim, FP16, key_dim, False)
         read(row(work.updates, slot), head.updates + slot * value_dim, INT8, value_dim, True)
     return pending
 
 
 @compiled
-def rebuild(head: Head, work: Work, scratch: int) -> None:
-    """Put the head's state in `work.tile`, advanced by the update at `scratch` unless that address is 0."""
+def rebuild(head: Head, work: Work, scratch: int) -> int:
+    """Put the head's state in `work.tile`, advanced by the update at `scratch` unless that address is 0.
+
+    Returns the number of updates, which stay in `work.keys` and `work.updates` with their weights in the keys.
+    """
     key_dim, value_dim = head.key_dim, head.value_dim
     pending = read_head(head, work)
     decay = work.spare
@@ -225,3 +246,4 @@ def rebuild(head: Head, work: Work, scratch: int) -> None:
             for slot in range(pending):
                 x += row(work.keys, slot)[i] * load(row(work.updates, slot), column)
             store(values, column, x)
+    return pending

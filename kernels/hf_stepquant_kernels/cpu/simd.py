@@ -172,6 +172,15 @@ def half_precision(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
 
 
 @primitive(VECTOR, VECTOR)
+def hadamard(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """The orthonormal Walsh-Hadamard transform. Permuting the bits of the lane numbers leaves it the same."""
+    for bit in (1 << shift for shift in range(LANES.bit_length() - 1)):
+        signed = builder.fmul(x, FLOATS([-1.0 if lane & bit else 1.0 for lane in range(LANES)]), flags=["contract"])
+        x = builder.fadd(signed, shuffle(builder, x, [lane ^ bit for lane in range(LANES)]), flags=["contract"])
+    return builder.fmul(x, FLOATS(LANES**-0.5))
+
+
+@primitive(VECTOR, VECTOR)
 def _power_of_two(builder: ir.IRBuilder, exponent: ir.Value) -> ir.Value:
     integers = ir.VectorType(I32, LANES)
     biased = builder.add(builder.fptosi(exponent, integers), integers(127))

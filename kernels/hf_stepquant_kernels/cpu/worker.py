@@ -3,7 +3,7 @@
 from ..layout import Spec
 from .advance import Operand, step
 from .fit import fit_paper, fit_readout
-from .head import WORK_FLOATS, carve, locate, rebuild, row
+from .head import WORK_FLOATS, carve, locate, rebuild, rotate, row
 from .job import FLUSH, FP32, PACK, STEP, UNPACK, Job
 from .memory import read, write
 from .simd import compiled, floats_at, inlined
@@ -39,15 +39,15 @@ def run_share(
             step(head, work, operands, scratch, index % (heads // spec.key_heads) == 0)
 
         flushing = job.operations & FLUSH != 0 and (head.slots == 0 or head.counter[0] > head.slots)
-        if flushing or job.operations == UNPACK:
-            rebuild(head, work, scratch if flushing else 0)
+        updates = rebuild(head, work, scratch if flushing else 0) if flushing or job.operations == UNPACK else 0
         for i in range(key_dim if job.operations & (PACK | UNPACK) else 0):
             if job.operations == PACK:
                 read(row(work.tile, i), state + 4 * i * value_dim, FP32, value_dim, True)
-            else:
+            rotate(head, row(work.tile, i))
+            if job.operations == UNPACK:
                 write(row(work.tile, i), state + 4 * i * value_dim, FP32, value_dim, True)
         if flushing or job.operations == PACK:
             if spec.readout:
-                fit_readout(head, work, flushing)
+                fit_readout(head, work, updates)
             else:
                 fit_paper(head, work)

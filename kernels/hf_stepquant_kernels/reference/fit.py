@@ -16,6 +16,7 @@ from ..layout import (
     IMPACT,
     PIVOT,
     REACH,
+    ROUNDING_VARIANCE,
     SPACING,
     TINY,
     ZERO,
@@ -39,9 +40,17 @@ class Fit(NamedTuple):
     decay: Tensor
 
 
-def fit(state: Tensor, layout: Layout, previous: Fit | None = None) -> Fit:
-    """Round `[B, Hv, K, V]` by the layout's method. `previous` is the last flush's fit, with the decay since."""
-    return _fit_readout(state, layout, previous) if layout.spec.readout else _fit_paper(state, layout)
+class History(NamedTuple):
+    """What a flush knows beyond the state: the last fit with the decay since, and `[B, Hv, K, 1]` `change`, the sum
+    of the squared lengths of each row's updates."""
+
+    previous: Fit
+    change: Tensor
+
+
+def fit(state: Tensor, layout: Layout, history: History | None = None) -> Fit:
+    """Round `[B, Hv, K, V]` by the layout's method."""
+    return _fit_readout(state, layout, history) if layout.spec.readout else _fit_paper(state, layout)
 
 
 def reconstruct(rounded: Fit, layout: Layout) -> Tensor:
@@ -104,26 +113,27 @@ def _fit_paper(state: Tensor, layout: Layout) -> Fit:
     return Fit(codes, row_scale, c, torch.ones_like(c[..., :1]))
 
 
-def _project(state: Tensor, trial: Tensor, column_scale: Tensor, decay: Tensor, layout: Layout) -> tuple[Fit, Tensor]:
-    """Round on the trial row scales, then project each row onto its codes. Also gives each head's squared error."""
-    codes = _nearest_codes(state, trial, column_scale, layout)
-    basis = column_scale * _levels(codes, layout)
-    projection = (state * basis).sum(-1, keepdim=True) * inverse(basis.square().sum(-1, keepdim=True))
-    row_scale = to_half(projection / decay)
-    error = (state - row_scale * decay * basis).square().sum((-2, -1), keepdim=True)
-    return Fit(codes, row_scale, column_scale, decay), error
-
-
-def _fit_readout(state: Tensor, layout: Layout, previous: Fit | None) -> Fit:
+def _fit_readout(state: Tensor, layout: Layout, history: History | None) -> Fit:
     magnitude = state.abs()
     row_mean = magnitude.mean(-1, keepdim=True)
     profile = (magnitude * inverse(row_mean)).mean(-2, keepdim=True)
     column_scale = to_half(profile * (row_mean.mean(-2, keepdim=True) * COLUMN_SHARE).sqrt())
-    trial = (magnitude * inverse(column_scale)).amax(-1, keepdim=True) / layout.levels[:, REACH, :, None]
-    fresh, fresh_error = _project(state, trial, column_scale, torch.ones_like(trial[:, :, :1]), layout)
-    if previous is None:
-        return fresh
-    # New scales move even a state that is already rounded, so a quiet head would drift without this second try.
-    carried = torch.where((previous.decay > CARRY_ABOVE) & (layout.spec.window > 1), previous.decay, 1)
-    kept, kept_error = _project(state, previous.row_scale * previous.decay, previous.column_scale, carried, layout)
-    return Fit(*(torch.where(kept_error < fresh_error, *pair) for pair in zip(kept, fresh, strict=True)))
+    decay = torch.ones_like(column_scale[..., :1])
+
+    # New scales would move even a state that is already rounded, so a quiet head would drift away. A head that has
+    # changed by less than its rounding error keeps its column scales, and its rows that have keep their levels.
+    if history is not None:
+        previous, old_step = history.previous, history.previous.row_scale * history.previous.decay
+        noise = ROUNDING_VARIANCE * old_step.square() * previous.column_scale.square().sum(-1, keepdim=True)
+        quiet = history.change.sum(-2, keepdim=True) < noise.sum(-2, keepdim=True)
+        column_scale = torch.where(quiet, previous.column_scale, column_scale)
+        if layout.spec.window > 1:
+            decay = torch.where(quiet & (previous.decay > CARRY_ABOVE), previous.decay, 1)
+    step = (magnitude * inverse(column_scale)).amax(-1, keepdim=True) / layout.levels[:, REACH, :, None]
+    if history is not None:
+        step = torch.where(quiet & (history.change < noise), old_step, step)
+
+    codes = _nearest_codes(state, step, column_scale, layout)
+    basis = column_scale * _levels(codes, layout)
+    projection = (state * basis).sum(-1, keepdim=True) * inverse(basis.square().sum(-1, keepdim=True))
+    return Fit(codes, to_half(projection / decay), column_scale, decay)

@@ -41,12 +41,11 @@ def window_of(pages: Tensor, spec: Spec) -> Window:
         return pages[:, offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).unflatten(1, shape)
 
     heads, slots = spec.value_heads, spec.window - 1
-    key_dtype, key_heads = (torch.float16, heads) if spec.row_gate else (torch.int8, spec.key_heads)
     return Window(
         section(0, torch.int32, heads),
         section(spec.decay_offset, torch.float32, heads, spec.key_dim if spec.row_gate else 1),
         section(spec.weight_offset, torch.float32, heads, slots),
-        section(spec.key_offset, key_dtype, key_heads, slots, spec.key_dim),
+        section(spec.key_offset, torch.float16, heads if spec.row_gate else spec.key_heads, slots, spec.key_dim),
         section(spec.update_offset, torch.int8, heads, slots, spec.value_dim),
     )
 

@@ -32,6 +32,7 @@ def _constants(spec: Spec) -> dict[str, int]:
         "SLOTS": spec.window - 1,
         "ROW_GATE": spec.row_gate,
         "PIVOTS": spec.has_pivots,
+        "ROTATED": spec.rotated,
         "ALIGN": spec.alignment,
         "DECAY_AT": spec.decay_offset,
         "WEIGHTS_AT": spec.weight_offset,

@@ -16,6 +16,7 @@ from .page import (
     locate_window,
     nearest,
     pivot_slots,
+    rotate,
     row_scale_slots,
     typed,
 )
@@ -62,6 +63,7 @@ def step_kernel(
     SLOTS: tl.constexpr,
     ROW_GATE: tl.constexpr,
     PIVOTS: tl.constexpr,
+    ROTATED: tl.constexpr,
     ALIGN: tl.constexpr,
     DECAY_AT: tl.constexpr,
     WEIGHTS_AT: tl.constexpr,
@@ -139,8 +141,13 @@ def step_kernel(
         b_query_read += tl.sum((b_weights * tl.sum(b_older * b_query[None, :], 1))[:, None] * b_updates, 0)
         b_page_decay = load_by_row(p_decay, i_key, K, ROW_GATE) * b_decay
 
-    b_update = tl.load(p_beta).to(tl.float32) * (load_floats(p_value + i_column, m_column) - b_key_read)
+    b_value = load_floats(p_value + i_column, m_column)
+    if ROTATED:
+        b_value = rotate(b_value)
+    b_update = tl.load(p_beta).to(tl.float32) * (b_value - b_key_read)
     b_output = b_query_read + tl.sum(b_query * b_key) * b_update
+    if ROTATED:
+        b_output = rotate(b_output)
     tl.store(p_output + i_item * V + i_column, b_output.to(p_output.dtype.element_ty), mask=m_column)
 
     if SLOTS > 0:
@@ -152,14 +159,11 @@ def step_kernel(
             tl.store(p_decay + i_key, b_page_decay, mask=i_key < (K if ROW_GATE else 1))
             if ROW_GATE:
                 tl.store(p_older, b_older.to(tl.float16), mask=m_older)
-                tl.store(p_keys + pending * K + i_key, b_key.to(tl.float16), mask=m_key)
             else:
                 tl.store(p_weights + i_slot, b_weights * tl.exp(tl.load(p_log_decay).to(tl.float32)), mask=m_slot)
-                b_key_codes, key_scale = _to_int8(b_key)
-                weight *= key_scale
-                # One head of a group writes the shared key, to a slot that none of them reads in this launch.
-                if i_head % SHARERS == 0:
-                    tl.store(p_keys + pending * K + i_key, b_key_codes, mask=m_key)
+            # One head of a GDN group writes the shared key, to a slot that none of them reads in this launch.
+            if i_head % (1 if ROW_GATE else SHARERS) == 0:
+                tl.store(p_keys + pending * K + i_key, b_key.to(tl.float16), mask=m_key)
             tl.store(p_weights + pending, weight)
     if pending == SLOTS:
         p_scratch += i_item * (2 * K + V)

@@ -64,31 +64,13 @@ def fit_paper(
 
 
 @triton.jit
-def first_guess(
-    b_state: tl.tensor, b_reach: tl.tensor, K: tl.constexpr, V: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The readout method's trial row scales and its column scales."""
+def fit_columns(b_state: tl.tensor, K: tl.constexpr, V: tl.constexpr) -> tl.tensor:
+    """The readout method's column scales."""
     b_row_mean = tl.sum(tl.abs(b_state), 1, keep_dims=True) / V
     b_profile = tl.sum(tl.abs(b_state) * inverse(b_row_mean), 0, keep_dims=True) / K
-    b_column_scale = to_half(b_profile * tl.sqrt(tl.sum(b_row_mean) / K * COLUMN_SHARE))
-    return tl.max(tl.abs(b_state) * inverse(b_column_scale), 1, keep_dims=True) / b_reach, b_column_scale
+    return to_half(b_profile * tl.sqrt(tl.sum(b_row_mean) / K * COLUMN_SHARE))
 
 
 @triton.jit
-def project(
-    b_state: tl.tensor,
-    b_trial: tl.tensor,
-    b_column_scale: tl.tensor,
-    b_decay: tl.tensor,
-    b_zero: tl.tensor,
-    b_top: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Project each row onto its codes at the trial scale. Gives the row scales and the head's squared error."""
-    b_basis = (nearest_codes(b_state, b_trial, b_column_scale, b_zero, b_top) - b_zero) * b_column_scale
-    b_residual = b_state - b_trial * b_basis
-    b_error = tl.sum(b_residual * b_residual, 1, keep_dims=True)
-    b_overlap = tl.sum(b_residual * b_basis, 1, keep_dims=True)
-    b_norm = tl.sum(b_basis * b_basis, 1, keep_dims=True)
-    b_row_scale = to_half((b_trial * b_norm + b_overlap) * inverse(b_norm) / b_decay)
-    b_change = b_row_scale * b_decay - b_trial
-    return b_row_scale, tl.sum(b_error + b_change * (b_change * b_norm - 2 * b_overlap))
+def project(b_state: tl.tensor, b_basis: tl.tensor) -> tl.tensor:
+    return tl.sum(b_state * b_basis, 1, keep_dims=True) * inverse(tl.sum(b_basis * b_basis, 1, keep_dims=True))

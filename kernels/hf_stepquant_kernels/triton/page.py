@@ -39,6 +39,18 @@ def nearest(b_x: tl.tensor, b_low: tl.tensor, b_high: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def rotate(b_x: tl.tensor) -> tl.tensor:
+    """The orthonormal Walsh-Hadamard transform of each 32 neighbours."""
+    b_sign = (1.0 - 2.0 * tl.arange(0, 2))[None, :, None]
+    b_y = b_x
+    for bit in tl.static_range(5):
+        b_pairs = tl.reshape(b_y, (b_x.numel // 2 ** (bit + 1), 2, 2**bit))
+        b_sum, b_difference = tl.sum(b_pairs, 1, keep_dims=True), tl.sum(b_pairs * b_sign, 1, keep_dims=True)
+        b_y = tl.reshape(tl.where(b_sign > 0, b_sum, b_difference), b_x.shape)
+    return b_y * 0.1767766952966369
+
+
+@triton.jit
 def by_column(b_scale: tl.tensor, BV: tl.constexpr) -> tl.tensor:
     """Row scales `[rows, 1 or BV / 32]`, ready to multiply a `[rows, BV]` tile."""
     if b_scale.shape[1] == 1:
@@ -130,7 +142,7 @@ def locate_window(
         p_keys = typed(p_page + KEYS_AT, tl.float16) + i_head * SLOTS * K
     else:
         p_decay = typed(p_page + DECAY_AT, tl.float32) + i_head
-        p_keys = typed(p_page + KEYS_AT, tl.int8) + i_head // SHARERS * SLOTS * K
+        p_keys = typed(p_page + KEYS_AT, tl.float16) + i_head // SHARERS * SLOTS * K
     p_weights = typed(p_page + WEIGHTS_AT, tl.float32) + i_head * SLOTS
     p_updates = typed(p_page + UPDATES_AT, tl.int8) + i_head * SLOTS * V
     return typed(p_page, tl.int32) + i_head, p_decay, p_weights, p_keys, p_updates

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .. import layout
-from .fit import first_guess, fit_paper, nearest_codes, project, to_half
+from .fit import fit_columns, fit_paper, nearest_codes, project, to_half
 from .page import (
     IMPACT,
     PIVOT,
@@ -12,18 +12,28 @@ from .page import (
     SPACING,
     ZERO,
     by_column,
+    inverse,
     load_by_row,
     load_codes,
     load_floats,
     locate_rows,
     locate_window,
     pivot_slots,
+    rotate,
     row_scale_slots,
     store_codes,
     typed,
 )
 
-CARRY_ABOVE = tl.constexpr(layout.CARRY_ABOVE)
+CARRY_ABOVE, ROUNDING_VARIANCE = tl.constexpr(layout.CARRY_ABOVE), tl.constexpr(layout.ROUNDING_VARIANCE)
+
+
+@triton.jit
+def _add_update(
+    b_state: tl.tensor, b_margin: tl.tensor, b_key: tl.tensor, b_update: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    b_change = (b_key * b_key * tl.sum(b_update * b_update))[:, None]
+    return b_state + b_key[:, None] * b_update[None, :], b_margin - b_change
 
 
 @triton.jit
@@ -42,6 +52,7 @@ def rewrite_kernel(
     SLOTS: tl.constexpr,
     ROW_GATE: tl.constexpr,
     PIVOTS: tl.constexpr,
+    ROTATED: tl.constexpr,
     ALIGN: tl.constexpr,
     DECAY_AT: tl.constexpr,
     WEIGHTS_AT: tl.constexpr,
@@ -94,15 +105,20 @@ def rewrite_kernel(
         b_state = (load_codes(p_rows, b_bits, Q, BV) - b_zero) * by_column(b_old_rows * b_spacing, BV) * b_old_columns
         if PIVOTS:
             b_state += load_floats(p_pivot, m_pivot) * b_decay[:, None]
+        # Positive for a row that has changed by less than its rounding error.
+        b_margin = b_old_rows * b_old_rows * (ROUNDING_VARIANCE * tl.sum(b_old_columns * b_old_columns))
         if SLOTS > 0:
             for slot in range(tl.minimum(pending, SLOTS)):
                 b_key = load_floats(p_keys + slot * K + i_row, m_row) * b_decay * tl.load(p_weights + slot)
-                b_state += b_key[:, None] * load_floats(p_updates + slot * V + i_column, m_column)[None, :]
+                b_update = load_floats(p_updates + slot * V + i_column, m_column)
+                b_state, b_margin = _add_update(b_state, b_margin, b_key, b_update)
         if TO_PAGE:
-            b_update = load_floats(p_floats + 2 * K + i_column, m_column)
-            b_state += load_floats(p_floats + i_row, m_row)[:, None] * b_update[None, :]
+            b_key, b_update = load_floats(p_floats + i_row, m_row), load_floats(p_floats + 2 * K + i_column, m_column)
+            b_state, b_margin = _add_update(b_state, b_margin, b_key, b_update)
     else:
         b_state = load_floats(p_dense, m_dense)
+    if ROTATED and FROM_PAGE != TO_PAGE:
+        b_state = rotate(b_state)
 
     if TO_PAGE:
         tl.debug_barrier()  # Every thread has read the page before any overwrites it.
@@ -113,20 +129,22 @@ def rewrite_kernel(
         b_reach = tl.load(p_levels + REACH * K, mask=m_row, other=1)[:, None]
         b_new_decay = tl.full((BK, 1), 1.0, tl.float32)
         if READOUT:
-            b_step, b_column_scale = first_guess(b_state, b_reach, K, V)
-            b_row_scale, error = project(b_state, b_step, b_column_scale, b_new_decay, b_zero, b_top)
+            b_column_scale = fit_columns(b_state, K, V)
             if FROM_PAGE:
-                b_carried = tl.where(b_old_decay > CARRY_ABOVE, b_old_decay, 1.0) if SLOTS > 0 else b_new_decay
-                b_kept_rows, kept_error = project(b_state, b_old_rows, b_old_columns, b_carried, b_zero, b_top)
-                b_new_decay = tl.where(kept_error < error, b_carried, b_new_decay)
-                b_step = tl.where(kept_error < error, b_old_rows, b_step)
-                b_row_scale = tl.where(kept_error < error, b_kept_rows, b_row_scale)
-                b_column_scale = tl.where(kept_error < error, b_old_columns, b_column_scale)
+                quiet = tl.sum(b_margin) > 0
+                b_column_scale = tl.where(quiet, b_old_columns, b_column_scale)
+            b_step = tl.max(tl.abs(b_state) * inverse(b_column_scale), 1, keep_dims=True) / b_reach
+            if FROM_PAGE:
+                b_step = tl.where(quiet, tl.where(b_margin > 0, b_old_rows, b_step), b_step)
+                if SLOTS > 0:
+                    b_new_decay = tl.where(quiet, tl.where(b_old_decay > CARRY_ABOVE, b_old_decay, 1.0), 1.0)
+            b_codes = nearest_codes(b_state, b_step, b_column_scale, b_zero, b_top)
+            b_row_scale = to_half(project(b_state, (b_codes - b_zero) * b_column_scale) / b_new_decay)
         else:
             b_impact = tl.load(p_levels + IMPACT * K, mask=m_row, other=1)[:, None]
             b_row_scale, b_column_scale = fit_paper(b_state, b_zero, b_top, b_spacing, b_reach, b_impact, groups, V, BG)
-            b_step = b_row_scale * b_spacing
-        store_codes(p_rows, b_bits, nearest_codes(b_state, b_step, b_column_scale, b_zero, b_top), Q, BV)
+            b_codes = nearest_codes(b_state, b_row_scale * b_spacing, b_column_scale, b_zero, b_top)
+        store_codes(p_rows, b_bits, b_codes, Q, BV)
         tl.store(p_row_scale, b_row_scale.to(tl.float16), mask=m_row_scale & (tl.arange(0, BG)[None, :] < groups))
         tl.store(p_column_scale, b_column_scale.to(tl.float16), mask=m_column_scale)
         if SLOTS > 0:

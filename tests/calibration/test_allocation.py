@@ -1,0 +1,117 @@
+import itertools
+
+import pytest
+import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from hf_stepquant.budget import least_nbytes, uncalibrated_plan
+from hf_stepquant.calibration import paper
+from hf_stepquant.calibration.allocation import allocate_by_multiplier, allocate_exactly
+from hf_stepquant.calibration.synthetic import synthetic_statistics
+from hf_stepquant.shape import StateShape
+from hf_stepquant_kernels import PIVOT, Geometry
+
+from ..helpers import KIMI_48B, QWEN_27B
+
+
+@st.composite
+def problems(draw):
+    """Costs that may tie, and need not fall as the width grows."""
+    units, choices = draw(st.integers(1, 5)), draw(st.integers(3, 4))
+    cost = st.one_of(st.integers(0, 4), st.floats(0, 100))
+    costs = draw(st.lists(st.lists(cost, min_size=choices, max_size=choices), min_size=units, max_size=units))
+    return torch.tensor(costs, dtype=torch.float64), draw(st.integers(0, units * choices))
+
+
+@st.composite
+def shapes(draw):
+    sizes = draw(st.integers(1, 4)), 1, draw(st.integers(16, 48)), draw(st.integers(17, 130))
+    geometry = Geometry(draw(st.sampled_from(["gdn", "kda"])), *sizes)
+    return StateShape("test", tuple(range(draw(st.integers(1, 3)))), geometry)
+
+
+def total(costs, choices):
+    return sum(float(row[choice]) for row, choice in zip(costs, choices, strict=True))
+
+
+def brute_force(costs, steps):
+    options = itertools.product(range(costs.shape[1]), repeat=len(costs))
+    return min((choices for choices in options if sum(choices) <= steps), key=lambda choices: total(costs, choices))
+
+
+def widths_of(plan):
+    return torch.stack([layer.bits for layer in plan.layers.values()])
+
+
+@given(problems())
+def test_the_exact_solver_equals_brute_force(problem):
+    choices = allocate_exactly(*problem)
+    assert choices.sum() <= problem[1]
+    assert total(problem[0], choices) == pytest.approx(total(problem[0], brute_force(*problem)))
+
+
+@given(problems())
+def test_the_multiplier_spends_the_budget_exactly(problem):
+    costs, steps = problem
+    assert allocate_by_multiplier(costs, steps).sum() == min(steps, costs.numel() - len(costs))
+
+
+@given(problems())
+def test_the_multiplier_is_optimal_when_each_step_gains_less_than_the_last(problem):
+    gains, steps = problem
+    costs = gains.sort(1).values.cumsum(1).flip(1)
+    assert total(costs, allocate_by_multiplier(costs, steps)) == pytest.approx(total(costs, brute_force(costs, steps)))
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("bits", "widths"), [(4, [2, 4, 6, 8]), (6, [4, 6, 8])])
+def test_a_gdn_plan_equals_brute_force_around_its_pivot(seed, bits, widths):
+    statistics = synthetic_statistics(StateShape("test", (0, 1), Geometry("gdn", 3, 1, 8, 8)), "paper", seed)
+    statistics.distortion.mul_(torch.rand(2, 3, 1, 4) + 0.5)
+    statistics.settings["pivots"] = 1
+    by_head = (statistics.impact[..., None] ** 2 * statistics.distortion).mean(2) * statistics.lifetime[..., :1]
+    costs = by_head.flatten(0, 1)[:, -len(widths) :]
+    first = brute_force(costs, (bits - widths[0]) * 6 // 2)
+    pivot = max(range(6), key=lambda head: costs[head, first[head]])
+    others = torch.cat([costs[:pivot], costs[pivot + 1 :]])
+    expected = [widths[choice] for choice in brute_force(others, (6 * bits - 8 - 5 * widths[0]) // 2)]
+    expected.insert(pivot, PIVOT)
+    assert widths_of(statistics.plan(bits))[..., 0].flatten().tolist() == expected
+
+
+@given(shapes(), st.sampled_from([4, 6]), st.integers(0, 99))
+def test_no_paper_plan_passes_its_budget(shape, bits, seed):
+    widths = widths_of(synthetic_statistics(shape, "paper", seed).plan(bits))
+    assert widths.clamp(max=8).sum() <= bits * shape.rows
+    assert set(widths.unique().tolist()) <= {*paper.CHOICES[bits], PIVOT}
+
+
+@given(shapes(), st.floats(3, 10), st.one_of(st.none(), st.integers(1, 8)), st.integers(0, 99))
+def test_a_readout_plan_lands_just_under_its_ceiling(shape, bits, window, seed):
+    assume(8 * least_nbytes(shape, window or 1) <= bits * shape.values and shape.rows >= 64 * len(shape.layers))
+    plan = synthetic_statistics(shape, "readout", seed).plan(bits, window=window)
+    assert plan.bits_per_value <= bits
+    assert plan.bits_per_value > bits - 0.05 or (widths_of(plan) == 8).all()
+    assert window in (None, plan.window)
+
+
+def test_sizes_at_the_geometry_of_qwen_27b():
+    plan = synthetic_statistics(QWEN_27B, "paper").plan(6)
+    assert plan.nbytes_per_request == 29_999_104
+    assert 4 * QWEN_27B.values == 150_994_944
+    assert (widths_of(plan)[..., 0] == PIVOT).sum() == 32
+
+
+@pytest.mark.parametrize(("bits", "expected"), [(6, 6.30), (4, 4.30)])
+def test_sizes_at_the_geometry_of_kimi_linear(bits, expected):
+    plan = synthetic_statistics(KIMI_48B, "paper").plan(bits)
+    assert plan.bits_per_value == pytest.approx(expected)
+    assert (widths_of(plan) == PIVOT).sum() == 512
+
+
+def test_the_window_shrinks_with_the_budget_and_with_the_heads():
+    statistics = synthetic_statistics(StateShape("test", (0,), Geometry("gdn", 12, 4, 128, 128)), "readout")
+    assert statistics.plan(3).window < statistics.plan(6).window
+    small = StateShape("test", (0,), Geometry("kda", 2, 2, 32, 32))
+    assert uncalibrated_plan(small).window < uncalibrated_plan(KIMI_48B).window == 8

@@ -1,0 +1,131 @@
+import csv
+import json
+from unittest import mock
+
+import datasets
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import hf_stepquant as sq
+from hf_stepquant.calibration.data import load_samples
+
+from ..helpers import ASSETS
+from ..models.tiny import tiny_model
+
+LINES = [f'Line {number} says "café", and goes on.' for number in range(40)]
+
+
+@pytest.fixture(scope="module")
+def model():
+    return AutoModelForCausalLM.from_pretrained(ASSETS / "gdn")
+
+
+@pytest.fixture
+def samples(model):
+    return lambda data, seed=0, tokenizer=None: load_samples(model, data, tokenizer, 4, 32, seed)[0].tolist()
+
+
+def test_token_ids_are_used_as_given(samples):
+    token_ids = torch.randint(2048, (3, 7))
+    for data in (token_ids, token_ids.int().numpy(), token_ids.tolist(), list(token_ids)):
+        assert samples(data) == token_ids.tolist()
+
+
+def test_the_seed_picks_distinct_segments_of_the_text(samples):
+    tokenizer = AutoTokenizer.from_pretrained(ASSETS / "gdn")
+    stream = torch.tensor(tokenizer("".join(line + "\n" for line in LINES)).input_ids)
+    segments = [segment.tolist() for segment in stream.split(32)]
+    assert len({segments.index(segment) for segment in samples(LINES)}) == 4
+    assert samples(LINES) == samples(LINES) != samples(LINES, seed=1)
+
+
+def test_every_kind_of_text_gives_the_same_samples(samples, tmp_path):
+    dataset = datasets.Dataset.from_dict({"id": list(range(len(LINES))), "text": LINES})
+    (tmp_path / "folder").mkdir()
+    dataset.to_parquet(tmp_path / "folder" / "train.parquet")
+    kinds = [
+        iter(LINES),
+        "\n".join(LINES),
+        dataset,
+        dataset.rename_column("text", "body"),
+        dataset.to_iterable_dataset(),
+    ]
+    kinds += [datasets.DatasetDict(train=dataset), tmp_path / "folder" / "train.parquet", str(tmp_path / "folder")]
+    for data in kinds:
+        assert samples(data) == samples(LINES), data
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")], ids=["clean", "windows"])
+@pytest.mark.parametrize("name", ["data.txt", "data.jsonl", "data.json", "DATA.CSV", "odd [name].csv"])
+def test_files_as_people_save_them(samples, tmp_path, name, encoding, newline):
+    path, records = tmp_path / name, [{"text": line} for line in LINES]
+    with path.open("w", encoding=encoding, newline=newline) as file:
+        if name.lower().endswith("csv"):
+            csv.writer(file, lineterminator="\n").writerows([["text"], *([line] for line in LINES)])
+        elif name.endswith("json"):
+            json.dump(records, file, indent=1, ensure_ascii=False)
+        else:
+            file.write("\n".join(LINES if name.endswith("txt") else map(json.dumps, records)))
+    assert samples(str(path)) == samples(LINES)
+
+
+def test_chat_messages_go_through_the_template(samples):
+    tokenizer = AutoTokenizer.from_pretrained(ASSETS / "gdn")
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}"
+    chats = [{"messages": [{"role": "user", "content": line}]} for line in LINES]
+    assert samples(chats, tokenizer=tokenizer) == samples([f"user: {line}" for line in LINES])
+
+
+def test_an_endless_dataset_is_read_only_as_far_as_needed(samples):
+    assert len(samples(iter(lambda: LINES[0], None))) == 4
+
+
+def test_a_name_goes_to_datasets(samples):
+    with mock.patch("datasets.load_dataset", return_value=[{"text": line} for line in LINES]) as load:
+        assert samples("user/corpus") == samples(LINES)
+    load.assert_called_once_with("user/corpus", split="train", streaming=True)
+
+
+def test_the_default_is_32_segments_of_2048_tokens_of_wikitext(model):
+    with (
+        mock.patch("datasets.load_dataset", return_value=[{"text": line} for line in LINES * 100]) as load,
+        mock.patch("hf_stepquant.calibration.Prefills", side_effect=InterruptedError) as prefills,
+        pytest.raises(InterruptedError),
+    ):
+        sq.calibrate(model)
+    load.assert_called_once_with("Salesforce/wikitext", "wikitext-2-raw-v1", split="train")
+    assert prefills.call_args.args[2].shape == (32, 2048)
+
+
+@pytest.mark.parametrize(
+    ("data", "error", "message"),
+    [
+        ("no such corpus.txt", FileNotFoundError, "no data file"),
+        ([[1, 2], [3]], ValueError, "rows of one length"),
+        (torch.ones(2, 8), ValueError, "must be integers"),
+        ([1, 2, 3], ValueError, r"shape \[N, T\]"),
+        ([[1, 2048]], ValueError, "from 0 to 2047"),
+        ([{"question": "a", "answer": "b"}], ValueError, "which of the columns"),
+        (3.5, TypeError, "data must be"),
+    ],
+    ids=str,
+)
+def test_bad_data_is_named(samples, data, error, message):
+    with pytest.raises(error, match=message):
+        samples(data)
+
+
+@pytest.mark.parametrize("name", ["data.txt", "data.csv", "data.jsonl"])
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_other_encodings_are_named(samples, tmp_path, name, encoding):
+    (tmp_path / name).write_text('{"text": "café"}\n' * 200, encoding)
+    with pytest.raises(ValueError, match="Save it as UTF-8"):
+        samples(tmp_path / name)
+
+
+def test_text_without_a_tokenizer(tmp_path):
+    (model := tiny_model("qwen3_next")).save_pretrained(tmp_path)
+    for candidate in (model, AutoModelForCausalLM.from_pretrained(tmp_path)):
+        with pytest.raises(ValueError, match="Pass tokenizer="):
+            sq.calibrate(candidate, LINES)

@@ -1,0 +1,158 @@
+"""Each statistic against its definition, written with explicit matrices."""
+
+import gc
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+from transformers import DynamicCache
+
+import hf_stepquant as sq
+from hf_stepquant.calibration import paper, prefill, readout
+from hf_stepquant.seam import state_shape, trace_layers
+from hf_stepquant_kernels import PIVOT, WIDTHS, build_layout, normalize, round_trip
+
+from ..helpers import forward
+from ..models.tiny import random_ids, tiny_model
+
+both_methods = pytest.mark.parametrize("method", ["readout", "paper"])
+
+
+@pytest.fixture(params=["qwen3_next", "kimi_linear"])
+def model(request):
+    return tiny_model(request.param)
+
+
+def traces_of(model, token_ids, stops=()):
+    traces = []
+    trace_layers(model, state_shape(model.config), token_ids, stops, traces.append)
+    return traces
+
+
+def queries_and_transitions(trace):
+    """`q` as `[T, H, K, 1]` and `A = (I − β k kᵀ) D` as `[T, H, K, K]`."""
+    sharers, size = trace.beta.shape[1] // trace.key.shape[1], trace.key.shape[2]
+    query, key = (normalize(x).repeat_interleave(sharers, dim=1)[..., None] for x in (trace.query, trace.key))
+    return query * size**-0.5, (torch.eye(size) - trace.beta[..., None] * key @ key.mT) * trace.log_decay.exp()[
+        :, :, None
+    ]
+
+
+def test_sampled_states_are_the_models_own(model):
+    token_ids = random_ids(1, 20)
+    states = traces_of(model, token_ids[0], stops=[13, 5])[1].states
+    for stop, state in zip([5, 13], states, strict=True):
+        forward(model, token_ids[:, :stop], cache := DynamicCache(config=model.config))
+        torch.testing.assert_close(state, cache.layers[2].recurrent_states[0])
+
+
+def test_the_papers_impact_and_lifetime(model):
+    token_ids = random_ids(1, 20)
+    statistics = sq.collect_statistics(model, token_ids, method="paper")
+    for trace in traces_of(model, token_ids[0]):
+        query, transition = queries_and_transitions(trace)
+        root = (transition.mT @ query).square().mean(0)[..., 0] ** (1 / 8)
+        torch.testing.assert_close(statistics.impact[trace.layer], root / root.log().mean(-1, keepdim=True).exp())
+        lifetime = (2 * torch.arange(2048) * trace.log_decay.mean(0)[..., None].double()).exp().sum(-1)
+        torch.testing.assert_close(statistics.lifetime[trace.layer], lifetime.expand_as(root), rtol=1e-5, atol=0)
+
+
+def test_lifetime_is_finite_at_both_extremes():
+    assert paper.lifetime(torch.tensor([0, -1e-30, -1e4], dtype=torch.float64)).tolist() == pytest.approx(
+        [2048, 2048, 1]
+    )
+
+
+@both_methods
+def test_distortion_is_the_mean_error_of_the_fit_with_pivot_rows_left_out(model, method):
+    token_ids, geometry = random_ids(1, 20), state_shape(model.config).geometry
+    pivots = 3 if (method, geometry.gate) == ("paper", "kda") else None
+    statistics = sq.collect_statistics(model, token_ids, method=method, pivots=pivots)
+    assert statistics.pivot_rows.sum() == (pivots or 0)
+    states = torch.cat(traces_of(model, token_ids[0], stops=[5, 10, 15, 20])[0].states)
+    for position, width in enumerate(WIDTHS):
+        bits = torch.where(statistics.pivot_rows[0], PIVOT, width)
+        stored = round_trip(states, build_layout(geometry, bits, statistics.impact[0], method=method))
+        expected = (stored - states).square().mean((0, 3)).double()
+        torch.testing.assert_close(statistics.distortion[0, ..., position], expected, rtol=1e-3, atol=0)
+
+
+def test_probes_estimate_each_rows_exact_effect_on_later_outputs(model):
+    traces = traces_of(model, random_ids(1, 64)[0])
+    signs = torch.ones(1, 1)
+    for _ in range(6):  # With orthogonal probes, as many as there are tokens, the estimate is exact.
+        signs = torch.kron(signs, torch.tensor([[1.0, 1], [1, -1]]))
+    for trace, weights in zip(traces, readout.row_weights(traces, signs), strict=True):
+        query, transition = queries_and_transitions(trace)
+        power = trace.output.square().mean(-1)[..., None, None]
+        gram, total = 0, 0
+        for t in reversed(range(64)):
+            gram = transition[t].mT @ (gram + query[t] @ query[t].mT / (power[t] + 1e-6)) @ transition[t]
+            total += gram.diagonal(dim1=1, dim2=2) / 64
+        torch.testing.assert_close(weights, total / (power / (power + 1e-6)).mean(0)[..., 0], rtol=1e-4, atol=0)
+
+
+def test_row_weights_do_not_depend_on_how_layers_are_grouped(model):
+    token_ids = random_ids()
+    together = sq.collect_statistics(model, token_ids).impact
+    with mock.patch.object(readout, "_WAITING_NBYTES", 1):
+        torch.testing.assert_close(sq.collect_statistics(model, token_ids).impact, together)
+
+
+@both_methods
+def test_the_same_seed_gives_the_same_plan_and_leaves_the_model_alone(model, method):
+    token_ids = random_ids(20, 16)
+    model.train().lm_head.eval()
+    modes, random_state = [module.training for module in model.modules()], torch.get_rng_state()
+    plans = [sq.calibrate(model, token_ids, method=method, seed=3) for _ in range(2)]
+    assert plans[0] == plans[1]
+    assert [module.training for module in model.modules()] == modes
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert sq.get_plan(model) is None
+
+
+@both_methods
+def test_calibration_reads_whole_samples_and_keeps_no_state(model, method, capsys):
+    lengths, states, most_alive = [], [], 0
+
+    def watching(state, layout):
+        nonlocal most_alive
+        states.append(weakref.ref(state))
+        most_alive = max(most_alive, len({id(ref()) for ref in states if ref() is not None}))
+        return round_trip(state, layout)
+
+    model.model.embed_tokens.register_forward_hook(lambda _, inputs, __: lengths.append(inputs[0].shape[1]))
+    gc.collect()
+    with mock.patch.object(prefill, "round_trip", watching):
+        sq.calibrate(model, random_ids(32, 16), method=method, pivots=0)
+    assert set(lengths) == {16}
+    assert len(states) == 64 * 2 * len(WIDTHS)
+    assert most_alive <= 4  # The stops of one layer in one sample.
+    assert "Calibrating" in capsys.readouterr().err
+
+
+def test_an_interrupted_calibration_leaves_nothing_behind(model):
+    token_ids = random_ids()
+    expected = forward(model, token_ids, DynamicCache(config=model.config))
+    with mock.patch.object(prefill, "round_trip", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        sq.calibrate(model.train(), token_ids)
+    assert model.training
+    assert torch.equal(forward(model.eval(), token_ids, DynamicCache(config=model.config)), expected)
+
+
+def test_a_model_that_overflows_is_refused(model):
+    model.model.embed_tokens.weight.data[5] = torch.nan
+    with pytest.raises(ValueError, match="Layer 0 gave NaN"):
+        sq.calibrate(model, [[4, 5, 6, 7]])
+
+
+@both_methods
+def test_saved_statistics_give_the_plans_that_calibration_would(model, method, tmp_path):
+    token_ids = random_ids()
+    path = sq.collect_statistics(model, token_ids, method=method).save_pretrained(tmp_path)
+    for bits in (4, 6):
+        plan = sq.Statistics.from_pretrained(tmp_path).plan(bits)
+        assert plan == sq.calibrate(model, token_ids, method=method, bits=bits)
+    with pytest.raises(ValueError, match="not an hf_stepquant plan"):
+        sq.QuantPlan.from_pretrained(path)

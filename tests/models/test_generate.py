@@ -1,0 +1,233 @@
+import copy
+import logging
+import pickle
+
+import pytest
+import torch
+from transformers import DynamicCache
+
+import hf_stepquant as sq
+from hf_stepquant.seam import cache_argument
+from hf_stepquant_kernels import round_trip
+
+from ..helpers import (
+    ROOT,
+    TRITON_DEVICE,
+    forward,
+    generate,
+    mixed_plan,
+    pages_of,
+    relative_error,
+    run_python,
+    stepwise_logits,
+)
+from .tiny import random_ids
+
+
+def test_sampling_is_repeatable(planned):
+    token_ids, runs = random_ids(), []
+    for seed in (1, 1, 2):
+        torch.manual_seed(seed)
+        output, cache = generate(planned, token_ids, do_sample=True, num_return_sequences=2)
+        runs.append(output.sequences)
+    assert torch.equal(runs[0], runs[1])
+    assert not torch.equal(runs[0], runs[2])
+    assert cache.state_nbytes == 4 * cache.plan.nbytes_per_request
+
+
+def test_a_left_padded_request_decodes_as_it_does_alone(planned):
+    token_ids = random_ids()
+    token_ids[0, :5] = 0
+    together, _ = generate(planned, token_ids, attention_mask=(token_ids != 0).long())
+    alone, _ = generate(planned, token_ids[:1, 5:])
+    assert torch.equal(together.sequences[0, 5:], alone.sequences[0])
+    # The prompts differ by FP32 rounding, which may move a few codes by a level.
+    assert relative_error(together.logits[0], alone.logits[0]) < 0.01
+
+
+def test_generate_on_triton_follows_the_reference_for_16_tokens(planned):
+    planned, token_ids = planned.to(TRITON_DEVICE), random_ids(batch=1).to(TRITON_DEVICE)
+    output, cache = generate(planned, token_ids, 16, cache_config={"backend": "triton"})
+    assert cache.backend == "triton"
+    # A random model has near ties between tokens, so the others replay these. The demo models must pick the same ones.
+    reference, exact = (
+        stepwise_logits(planned, output.sequences[:, :-1], other, token_ids.shape[1])
+        for other in (
+            sq.StepQuantRecurrentCache(planned.config, backend="reference"),
+            DynamicCache(config=planned.config),
+        )
+    )
+    assert relative_error(output.logits[:, 1], reference[:, 0]) < 1e-3  # From the same prompt: a few codes at most.
+    # Each code that differs moves later ones, but far less than rounding moves them all.
+    assert relative_error(output.logits[:, 1:], reference) < 0.25 * relative_error(reference, exact)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("method", ["readout", "paper"])
+def test_half_precision_models_calibrate_and_decode(model, dtype, method):
+    model, token_ids = model.to(dtype), random_ids()
+    plan = sq.calibrate(model, token_ids, method=method)
+    output, cache = generate(model, token_ids, 2, cache_config={"plan": plan})
+    expected, _ = generate(model, token_ids, 2, cache_config={"plan": plan, "backend": "reference"})
+    assert cache.backend == "cpu"
+    assert relative_error(output.logits, expected.logits) < 2 * torch.finfo(dtype).eps
+
+
+def test_state_nbytes_is_the_storage_really_held(planned):
+    assert sq.StepQuantRecurrentCache(planned.config).state_nbytes == 0
+    _, cache = generate(planned, random_ids(batch=3))
+    states = [cache.layers[index].recurrent_states[0] for index in cache.plan.layers]
+    assert cache.state_nbytes == sum(state.pages.untyped_storage().nbytes() for state in states)
+    assert cache.state_nbytes == 3 * cache.plan.bits_per_value * cache.plan.shape.values / 8
+    # Besides its pages, a state holds only the plan's tables and one scratch that all layers share.
+    held = [{id(value) for value in vars(state).values() if isinstance(value, torch.Tensor)} for state in states]
+    assert set.union(*held) - set.intersection(*held) == {id(state.pages) for state in states}
+
+
+def test_a_decode_step_allocates_only_its_outputs(planned):
+    _, cache = generate(planned, random_ids())
+    with torch.profiler.profile(profile_memory=True) as profile:
+        for _ in range(3):
+            forward(planned, random_ids(length=1), cache)
+    decodes = [event for event in profile.events() if event.name == "hf_stepquant::decode"]
+    geometry = cache.plan.shape.geometry
+    assert [event.cpu_memory_usage for event in decodes] == [2 * geometry.value_heads * geometry.value_dim * 4] * 6
+
+
+def test_a_model_with_no_plan_gets_8_bit_codes_and_one_log_line(model, caplog):
+    with caplog.at_level(logging.WARNING, "hf_stepquant"):
+        for _ in range(2):
+            _, cache = generate(model, random_ids())
+    (line,) = (record.message for record in caplog.records if "no STEPQuant plan" in record.message)
+    assert "calibrate" in line
+    assert all((layer.bits == 8).all() for layer in cache.plan.layers.values())
+    assert sq.get_plan(model) is None
+
+
+def test_a_plan_in_cache_config_wins_over_the_attached_one(planned, tmp_path):
+    other = mixed_plan(planned, "readout", widths=[4])
+    other.save_pretrained(tmp_path)
+    for source in (other, tmp_path, str(tmp_path)):
+        assert generate(planned, random_ids(), cache_config={"plan": source})[1].plan == other
+
+
+def test_static_attention_layers_give_the_same_output(planned):
+    token_ids = random_ids()
+    token_ids[0, :3] = 0
+    mask = (token_ids != 0).long()
+    static, cache = generate(planned, token_ids, attention_mask=mask, cache_config={"max_cache_len": 32})
+    assert cache.is_compileable
+    assert relative_error(static.logits, generate(planned, token_ids, attention_mask=mask)[0].logits) < 0.01
+
+
+def test_a_compiled_step_has_one_graph_across_flushes(planned):
+    token_ids, graphs = random_ids(), []
+    caches = [sq.StepQuantRecurrentCache(planned.config, max_cache_len=32) for _ in range(2)]
+    for cache in caches:
+        forward(planned, token_ids, cache)
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch.compiler.reset()
+    planned.set_experts_implementation("batched_mm")
+    step = torch.compile(planned.forward, fullgraph=True, backend=counting)
+    for _ in range(7):
+        token = random_ids(length=1)
+        with torch.no_grad():
+            logits = step(token, **{cache_argument(planned): caches[0]}, use_cache=True).logits
+        torch.testing.assert_close(logits, forward(planned, token, caches[1]))
+    assert len(graphs) == 1
+    assert torch.equal(pages_of(caches[0]), pages_of(caches[1]))
+
+
+def test_a_second_turn_continues_from_the_packed_state(planned):
+    first, cache = generate(planned, random_ids(), tokens=5)
+    stock = DynamicCache(config=planned.config)
+    forward(planned, first.sequences[:, :-1], stock)
+    for index in cache.plan.layers:
+        stock.layers[index].recurrent_states[0].copy_(cache.dense_state(index))
+    turn = torch.cat([first.sequences[:, -1:], random_ids(length=4)], dim=1)
+    forward(planned, turn, cache), forward(planned, turn, stock)
+    expected = round_trip(stock.layers[0].recurrent_states[0], cache.layers[0].state.layout)
+    assert relative_error(cache.dense_state(0), expected) < 2e-3  # A few codes differ by a level.
+
+
+def test_reset_starts_afresh(planned):
+    token_ids, cache = random_ids(), sq.StepQuantRecurrentCache(planned.config, max_cache_len=32)
+    first, _ = generate(planned, token_ids, cache=cache)
+    cache.reset()
+    assert not cache.dense_state(0).any()
+    assert torch.equal(generate(planned, token_ids, cache=cache)[0].logits, first.logits)
+
+
+def test_selecting_and_repeating_rows_move_bytes(planned):
+    _, cache = generate(planned, random_ids(batch=3), tokens=5)
+    pages = pages_of(cache)
+    cache.batch_repeat_interleave(2)
+    cache.batch_select_indices(torch.tensor([5, 0, 1]))
+    assert torch.equal(pages_of(cache), pages[[2, 0, 0]])
+    logits = forward(planned, torch.full((3, 1), 7), cache)
+    torch.testing.assert_close(logits[1], logits[2])
+
+
+def test_a_beam_keeps_the_state_of_its_own_tokens(planned):
+    prompt = random_ids(batch=1)
+    output, _ = generate(planned, prompt, num_beams=3, length_penalty=0.0, output_scores=True)
+    cache, score = sq.StepQuantRecurrentCache(planned.config), 0
+    new_tokens = output.sequences[:, prompt.shape[1] :].split(1, dim=1)
+    for given, token in zip([prompt, *new_tokens], new_tokens, strict=False):
+        score += forward(planned, given, cache)[0, -1].log_softmax(-1)[token.item()]
+    assert score == pytest.approx(output.sequences_scores.item(), rel=1e-3)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["copy", "pickle"])
+def test_copies_of_a_model_and_its_cache_go_on_independently(planned, duplicate):
+    _, cache = generate(planned, random_ids(), tokens=5)
+    other_model, other_cache, token = duplicate(planned), duplicate(cache), random_ids(length=1)
+    assert sq.get_plan(other_model) == sq.get_plan(planned)
+    assert torch.equal(forward(other_model, token, other_cache), forward(planned, token, cache))
+
+
+def test_rolling_back_drafts_equals_plain_stepping(planned):
+    if not hasattr(DynamicCache, "get_recurrent_states_to_keep"):
+        pytest.skip("this version of transformers cannot roll back a recurrent state")
+    token_ids = random_ids(batch=1, length=24)
+    drafting, plain = (sq.StepQuantRecurrentCache(planned.config) for _ in range(2))
+    forward(planned, token_ids[:, :6], drafting), forward(planned, token_ids[:, :6], plain)
+    drafting.activate_past_recording(recurrent_states_to_keep=4)
+    position = 6
+    for kept in (1, 3, 5, 2):
+        forward(planned, token_ids[:, position : position + 5], drafting)
+        drafting.crop(kept - 5)
+        for token in token_ids[:, position : position + kept].split(1, dim=1):
+            forward(planned, token, plain)
+        position += kept
+        # Projections of one token and of five differ by FP32 rounding. A wrong token would move it by tenths.
+        assert relative_error(drafting.dense_state(0), plain.dense_state(0)) < 5e-3
+
+
+def test_other_caches_give_bit_for_bit_what_they_did_before_the_import():
+    code = """
+import torch
+from tests.models.tiny import random_ids, tiny_model
+
+def outputs(model, ids):
+    options = dict(max_new_tokens=6, output_logits=True, return_dict_in_generate=True)
+    runs = [model.generate(ids, cache_implementation=name, **options).logits for name in (None, "static")]
+    return [model(ids).logits, *runs[0], *runs[1]]
+
+models, ids = [tiny_model("qwen3_next"), tiny_model("kimi_linear")], random_ids()
+before = [outputs(model, ids) for model in models]
+import hf_stepquant as sq
+for model, expected in zip(models, before):
+    sq.attach(model, sq.calibrate(model, ids))
+    model.generate(ids, max_new_tokens=3, cache_implementation="stepquant")
+    assert all(map(torch.equal, outputs(model, ids), expected))
+
+import sys
+assert not {"datasets", "evaluate"} & set(sys.modules)
+print("same")
+"""
+    assert run_python("-c", code, cwd=ROOT).stdout.strip() == "same"

@@ -1,0 +1,117 @@
+"""Tiny random models of every supported family, with gates slow enough to show a broken state."""
+
+import copy
+
+import pytest
+import torch
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+LINEAR, FULL = "linear_attention", "full_attention"
+COMMON = {
+    "vocab_size": 96,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 3,
+    "layer_types": [LINEAR, FULL, LINEAR],
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.15,
+    "pad_token_id": 0,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+
+
+def gdn(value_heads=4, key_heads=2, key_dim=32, value_dim=48):
+    return {
+        "linear_num_value_heads": value_heads,
+        "linear_num_key_heads": key_heads,
+        "linear_key_head_dim": key_dim,
+        "linear_value_head_dim": value_dim,
+        "head_dim": 16,
+    }
+
+
+EXPERTS = {
+    "num_experts": 2,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+}
+ROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
+QWEN3_5 = {**gdn(), "rope_parameters": ROPE}
+INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 16, "budget": 256, "compress_ratio": 4}
+QWEN4 = {**QWEN3_5, "hc_count": 2, "hc_lowrank": 8, **{f"indexer_{name}": size for name, size in INDEXER.items()}}
+QWEN4_MOE = {
+    **QWEN4,
+    **EXPERTS,
+    "ple_layer_ids": [1],
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 64,
+    "make_ngram_vocab_size_divisible_by": 8,
+    "split_ngram_parts": 2,
+    "eos_token_id": 1,
+}
+KDA = {
+    "linear_num_heads": 2,
+    "linear_head_dim": 40,
+    "kv_lora_rank": 16,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 16,
+    "mlp_layer_types": ["dense"] * 3,
+}
+GLM_INDEXER = {"index_topk": 256, "index_kpool": 4, "index_head_dim": 16, "index_n_heads": 2}
+FAMILIES = {
+    "qwen3_next": {**gdn(), **EXPERTS},
+    "qwen3_5": QWEN3_5,
+    "qwen3_5_moe": {**QWEN3_5, **EXPERTS},
+    "qwen4": QWEN4,
+    "qwen4_moe": QWEN4_MOE,
+    "qwen4_exp": QWEN4_MOE,
+    "olmo_hybrid": gdn(2, 2, 24, 48),
+    "lara_mini": {
+        **gdn(),
+        **EXPERTS,
+        "sliding_window": 8,
+        "num_hidden_layers": 4,
+        "layer_types": [LINEAR, "sliding_attention", LINEAR, FULL],
+    },
+    "kimi_linear": KDA,
+    "bailing_hybrid": {**KDA, "head_dim": 40, "first_k_dense_replace": 3},
+    "glm5_next": {**KDA, **GLM_INDEXER, "q_lora_rank": 16, "qk_rope_head_dim": 0, "hc_mult": 2},
+}
+VISION = {
+    "depth": 1,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_heads": 2,
+    "out_hidden_size": 32,
+    "patch_size": 4,
+}
+
+
+def tiny_model(family, multimodal=False, **overrides):
+    if family not in CONFIG_MAPPING:
+        pytest.skip(f"this version of transformers has no {family}")
+    torch.manual_seed(0)
+    text = copy.deepcopy({**COMMON, **FAMILIES[family], **overrides})
+    if multimodal or family == "glm5_next":  # It has no text-only class.
+        vision = {**VISION, "projection_intermediate_size" if family == "glm5_next" else "num_position_embeddings": 16}
+        config = AutoConfig.for_model(family, text_config=text, vision_config=vision)
+        model = AutoModelForImageTextToText.from_config(config)
+    else:
+        model_type = f"{family}_text" if f"{family}_text" in CONFIG_MAPPING else family
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **text))
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):
+            parameter.data.zero_()
+        elif name.endswith("dt_bias"):
+            parameter.data.fill_(-5)
+    model.generation_config.eos_token_id, model.generation_config.pad_token_id = None, 0
+    return model.eval()
+
+
+def random_ids(batch=2, length=12):
+    return torch.randint(2, COMMON["vocab_size"], (batch, length))

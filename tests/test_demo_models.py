@@ -1,0 +1,71 @@
+"""Integration tests on the two trained models."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+
+import hf_stepquant as sq
+from hf_stepquant.evaluation import decode, divergence, integer_cache
+from hf_stepquant.seam import SimulatedCache
+
+from .helpers import ASSETS, TRITON_DEVICE, generate, relative_error
+
+PROMPT_LENGTH = 64
+
+
+class Demo:
+    def __init__(self, name):
+        self.folder = ASSETS / name
+        self.model = AutoModelForCausalLM.from_pretrained(self.folder)
+        self.tokenizer = AutoTokenizer.from_pretrained(self.folder)
+        tokens = self.tokenizer((ASSETS / "heldout.txt").read_text("utf-8"), return_tensors="pt").input_ids[0]
+        self.token_ids = tokens.unfold(0, PROMPT_LENGTH + 192, 5000)
+        self.exact = self.decode(DynamicCache(config=self.model.config))
+        self.paper, self.readout = (
+            sq.collect_statistics(self.model, ASSETS / "calibration.txt", method=method, num_samples=4, seq_len=512)
+            for method in ("paper", "readout")
+        )
+
+    def decode(self, cache):
+        return decode(self.model, self.token_ids, cache, PROMPT_LENGTH)
+
+    def kl(self, plan):
+        return divergence(self.exact, self.decode(sq.StepQuantRecurrentCache(self.model.config, plan))).mean()
+
+    def loss(self, decoded):
+        return -decoded.log_probs[:, :-1].gather(2, self.token_ids[:, PROMPT_LENGTH + 1 :, None]).mean()
+
+
+@pytest.fixture(scope="module", params=["gdn", "kda"])
+def demo(request):
+    return Demo(request.param)
+
+
+def test_the_model_is_small_trained_and_depends_on_its_state(demo):
+    assert sum(path.stat().st_size for path in demo.folder.iterdir()) < 8e6
+    assert (demo.paper.shape.geometry.key_dim, demo.paper.shape.geometry.value_dim) == (128, 128)
+    assert demo.loss(demo.exact) < 3.5  # Guessing costs 7.6 nats.
+    stateless = demo.decode(SimulatedCache(demo.model.config, lambda state, _: torch.zeros_like(state)))
+    assert demo.loss(stateless) - demo.loss(demo.exact) >= 0.3
+
+
+@pytest.mark.parametrize(("nominal", "shrinkage"), [(6, 5), (4, 7)])
+def test_the_default_method_beats_the_papers_at_equal_bytes(demo, nominal, shrinkage):
+    published = demo.paper.plan(nominal)
+    default = demo.readout.plan(published.bits_per_value)
+    assert default.nbytes_per_request <= published.nbytes_per_request < 4 * published.shape.values / shrinkage
+    assert 5 * demo.kl(default) < demo.kl(published) < 0.2
+
+
+def test_no_plan_at_all_beats_int8(demo):
+    assert demo.kl(None) < divergence(demo.exact, demo.decode(integer_cache(demo.model.config, 8))).mean()
+
+
+@pytest.mark.slow
+def test_generate_on_triton_follows_the_reference(demo):
+    model = AutoModelForCausalLM.from_pretrained(demo.folder).to(TRITON_DEVICE)
+    sq.attach(model, demo.readout.plan(6))
+    prompt = demo.token_ids[:1, :PROMPT_LENGTH].to(TRITON_DEVICE)
+    expected, output = (generate(model, prompt, 16, cache_config={"backend": b})[0] for b in ("reference", "triton"))
+    assert torch.equal(output.sequences, expected.sequences)
+    assert relative_error(output.logits, expected.logits) < 0.01  # A few codes differ by a level.

@@ -1,0 +1,52 @@
+"""The demo, from a package that is installed outside the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from .helpers import ROOT, run_python
+
+
+@pytest.fixture
+def source(tmp_path):
+    """The files that git would commit, in a repository of their own."""
+    folder = tmp_path / "source"
+    listing = ["git", "ls-files", "--cached", "--others", "--exclude-standard"]
+    for name in subprocess.check_output(listing, cwd=ROOT, text=True).splitlines():
+        if (ROOT / name).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
+    for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Copy"]):
+        subprocess.run(["git", *command], cwd=folder, check=True, capture_output=True)
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_the_installed_package_runs_the_demo(source, tmp_path, route):
+    offline, site = ["--no-deps", "--no-build-isolation", "--no-index"], tmp_path / "site"
+    requirement = f"git+{source.as_uri()}"
+    if route == "wheel":
+        run_python("-m", "pip", "wheel", *offline, "--wheel-dir", tmp_path, source)
+        (requirement,) = tmp_path.glob("*.whl")
+    run_python("-m", "pip", "install", *offline, "--target", site, requirement)
+    shutil.rmtree(source, ignore_errors=True)
+    assert not (site / "kernels").exists()
+
+    outside = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site), "HF_HUB_OFFLINE": "1"}}
+    for package in ("hf_stepquant", "hf_stepquant_kernels", "hf_stepquant_cli"):
+        code = f"import importlib.util; print(importlib.util.find_spec('{package}').origin)"
+        assert run_python("-c", code, **outside).stdout.startswith(str(site))
+    report = json.loads(run_python(site / "bin" / "hf-stepquant", "demo", "--json", **outside).stdout)
+    assert list(report) == ["gdn", "kda"]
+    for _, *packed in report.values():
+        assert [row["state"].split()[0] for row in packed] == ["paper", "readout"] * 2
+        for row in packed:
+            assert row["backend"] in ("cpu", "triton")
+            assert row["times_smaller"] > 5
+            assert 0 < row["kl"] < 0.2
+            assert len(row["text"].split()) > 10

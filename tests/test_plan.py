@@ -1,0 +1,96 @@
+import contextlib
+import json
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import hf_stepquant as sq
+import hf_stepquant_kernels as kernels
+
+FIXTURES = Path(__file__).parent / "fixtures"
+PLAN = FIXTURES / "plan-v1-readout.safetensors"
+
+
+@pytest.mark.parametrize(
+    ("name", "window", "first_bits", "nbytes", "digest"),
+    [
+        ("readout", 3, [2, 4, 6, 8], 1376, "938110e715bd30f2"),
+        ("paper", 1, [2, 4, 6, 8, 16], 352, "8e01b1d4346bf493"),
+    ],
+)
+def test_format_version_1_opens_whole(name, window, first_bits, nbytes, digest, tmp_path):
+    released = sq.QuantPlan.from_pretrained(FIXTURES / f"plan-v1-{name}.safetensors")
+    for plan in (released, sq.QuantPlan.from_pretrained(released.save_pretrained(tmp_path))):
+        assert (plan.method, plan.window, list(plan.layers)) == (name, window, [0, 2])
+        assert plan.layers[0].bits[0, : len(first_bits)].tolist() == first_bits
+        assert plan.layers[2].impact[0, :2].tolist() == [1, 1.25]
+        assert plan.calibration == {"data": "fixture", "seed": 0}
+        assert (plan.nbytes_per_request, plan.digest[:16]) == (nbytes, digest)
+
+
+def test_statistics_of_format_version_1_open():
+    statistics = sq.Statistics.from_pretrained(FIXTURES / "statistics-v1.safetensors")
+    assert statistics.distortion[0, 0, 0].tolist() == [4.0**-bits for bits in (2, 4, 6, 8)]
+    assert 5.8 < statistics.plan(6).bits_per_value <= 6
+
+
+def test_a_plan_cannot_be_changed():
+    plan = sq.QuantPlan.from_pretrained(PLAN)
+    plan.layers[0].bits.zero_(), plan.layers[0].impact.zero_(), plan.calibration.clear()
+    with pytest.raises(AttributeError):
+        plan.window = 1
+    with pytest.raises(TypeError):
+        plan.layers[0] = plan.layers[2]
+    assert plan == sq.QuantPlan.from_pretrained(PLAN)
+    assert plan.calibration
+
+
+def assert_valid_or_refused(path):
+    try:
+        plan = sq.QuantPlan.from_pretrained(path)
+    except ValueError as error:
+        assert str(path) in str(error)
+        return
+    geometry, layout = plan.shape.geometry, plan._layout(plan.shape.layers[0], torch.device("cpu"))
+    state = torch.randn(1, geometry.value_heads, geometry.key_dim, geometry.value_dim)
+    assert kernels.unpack(kernels.pack(state, layout, "cpu"), layout, "cpu").shape == state.shape
+
+
+@settings(max_examples=300)
+@given(st.lists(st.tuples(st.integers(0, 2**16), st.integers(0, 255)), min_size=1, max_size=3))
+def test_changed_bytes_give_a_valid_plan_or_a_clear_error(tmp_path_factory, changes):
+    content, path = bytearray(PLAN.read_bytes()), tmp_path_factory.getbasetemp() / "changed.safetensors"
+    for position, byte in changes:
+        content[position % len(content)] = byte
+    path.write_bytes(content)
+    assert_valid_or_refused(path)
+
+
+@settings(max_examples=300)
+@given(st.data())
+def test_changed_fields_give_a_valid_plan_or_a_clear_error(tmp_path_factory, data):
+    with safetensors.safe_open(PLAN, "pt") as file:
+        metadata = file.metadata()
+    geometry = json.loads(metadata["geometry"])
+    scalars = st.one_of(st.none(), st.booleans(), st.integers(-2, 40), st.integers(), st.floats(), st.text(max_size=4))
+    name, value = data.draw(st.sampled_from(sorted([*metadata, *geometry]))), data.draw(scalars | st.lists(scalars))
+    metadata.update(
+        {name: json.dumps(value)} if name in metadata else {"geometry": json.dumps({**geometry, name: value})}
+    )
+    if value is None:
+        with contextlib.suppress(KeyError):
+            del metadata[name]
+    path = tmp_path_factory.getbasetemp() / "changed.safetensors"
+    safetensors.torch.save_file(safetensors.torch.load_file(PLAN), path, metadata)
+    assert_valid_or_refused(path)
+
+
+def test_a_huge_file_is_refused_unread(tmp_path):
+    with (tmp_path / "huge").open("wb") as file:
+        file.truncate(2**30)
+    with pytest.raises(ValueError, match="larger than the limit"):
+        sq.QuantPlan.from_pretrained(tmp_path / "huge")
