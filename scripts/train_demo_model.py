@@ -162,7 +162,7 @@ def main() -> None:
     parser.add_argument("gate", choices=FAMILIES)
     parser.add_argument("sources", type=Path, help="folder of the manual's *.rst.txt files")
     parser.add_argument("output", type=Path)
-    parser.add_argument("--steps", type=int, default=2400)
+    parser.add_argument("--steps", type=int, default=2000)
     args = parser.parse_args()
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)

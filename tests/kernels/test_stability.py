@@ -11,7 +11,7 @@ UNDAMPED = {"no decay, β 0.001", "no decay, β 2", "no decay, one key", "a row 
 @pytest.fixture(scope="module", params=["gdn", "kda"])
 def errors(request):
     """For each case, `[3 budgets, 513 samples]`."""
-    return dict(zip(CASES, relative_errors(request.param, [3, 4, 6], 4096, "cpu", samples=512).unbind(1), strict=True))
+    return dict(zip(CASES, relative_errors(request.param, [3, 4, 6], 8192, "cpu", samples=512).unbind(1), strict=True))
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -19,7 +19,9 @@ def test_the_error_is_bounded_and_stops_growing(errors, case):
     # A state that has lost everything, and is no longer than the true one, is off by at most √2.
     assert (errors[case] < 2**0.5).all()
     if case not in UNDAMPED:
-        assert (errors[case][:, 385:].mean(1) <= 1.25 * errors[case][:, 129:257].mean(1)).all()
+        # Medians, because the ratio leaps whenever a state of low rank passes close to zero.
+        second, last = (errors[case][:, part].median(1).values for part in (slice(129, 257), slice(385, None)))
+        assert (last <= 1.25 * second).all()
 
 
 @pytest.mark.parametrize("case", ["no decay, β 0", "log decay -1e-5, β 0"])

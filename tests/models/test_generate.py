@@ -50,13 +50,8 @@ def test_generate_on_triton_follows_the_reference_for_16_tokens(planned):
     output, cache = generate(planned, token_ids, 16, cache_config={"backend": "triton"})
     assert cache.backend == "triton"
     # A random model has near ties between tokens, so the others replay these. The demo models must pick the same ones.
-    reference, exact = (
-        stepwise_logits(planned, output.sequences[:, :-1], other, token_ids.shape[1])
-        for other in (
-            sq.StepQuantRecurrentCache(planned.config, backend="reference"),
-            DynamicCache(config=planned.config),
-        )
-    )
+    others = sq.StepQuantRecurrentCache(planned.config, backend="reference"), DynamicCache(config=planned.config)
+    reference, exact = (stepwise_logits(planned, output.sequences[:, :-1], c, token_ids.shape[1]) for c in others)
     assert relative_error(output.logits[:, 1], reference[:, 0]) < 1e-3  # From the same prompt: a few codes at most.
     # Each code that differs moves later ones, but far less than rounding moves them all.
     assert relative_error(output.logits[:, 1:], reference) < 0.25 * relative_error(reference, exact)
