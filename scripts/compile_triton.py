@@ -8,7 +8,7 @@ import itertools
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -26,6 +26,7 @@ GEOMETRIES = {
     "olmo-hybrid": Geometry("gdn", 30, 30, 96, 192),
     "odd": Geometry("kda", 2, 2, 12, 20),
 }
+OPERATIONS = ("pack", "unpack", "step", "flush")
 
 
 class AbsentGpu:
@@ -42,7 +43,9 @@ class AbsentGpu:
         return 0
 
 
-def compile_operations(geometry: Geometry, method: str, dtype: torch.dtype) -> Iterator[tuple[str, Any]]:
+def compile_operations(
+    geometry: Geometry, method: str, dtype: torch.dtype, names: Sequence[str] = OPERATIONS
+) -> Iterator[tuple[str, Any]]:
     """Yield each operation's name and compiled kernel, for a layer that has every width."""
     heads, key_dim = geometry.value_heads, geometry.key_dim
     widths = torch.tensor([*kernels.WIDTHS, kernels.PIVOT] if method == "paper" else kernels.WIDTHS)
@@ -67,9 +70,9 @@ def compile_operations(geometry: Geometry, method: str, dtype: torch.dtype) -> I
         "step": [pages, scratch, token],
         "flush": [pages, scratch],
     }
-    for name, arguments in operations.items():
+    for name in names:
         with mock.patch.object(triton.JITFunction, "run", compile_only):
-            getattr(kernels, name)(*arguments, layout, "triton")
+            getattr(kernels, name)(*operations[name], layout, "triton")
         yield name, compiled.pop()
 
 

@@ -4,6 +4,7 @@ from . import generation, saving
 from .binding import attach, get_plan
 from .cache import StepQuantRecurrentCache
 from .families import state_shape
+from .recurrence import stock_step
 from .simulation import SimulatedCache, cache_argument
 from .tracing import Trace, trace_layers
 
@@ -16,6 +17,7 @@ __all__ = [
     "get_plan",
     "install",
     "state_shape",
+    "stock_step",
     "trace_layers",
 ]
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from hf_stepquant_kernels import Token
 
+from ..shape import StateShape
 from ..state import PackedState
 from .families import FUNCTIONS, GATES
 from .patching import wrap
@@ -25,9 +26,28 @@ listener: contextvars.ContextVar[Callable[..., Any] | None] = contextvars.Contex
 _lock = threading.Lock()
 
 
+def _modeling(family: str) -> Any:
+    return importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+
+
+def stock_step(shape: StateShape) -> Callable[[Tensor, Token], Tensor]:
+    """transformers' own decode step, as a function that updates a dense state as its cache does."""
+    function = getattr(_modeling(shape.model_type), FUNCTIONS[shape.geometry.gate][0])
+
+    def step(state: Tensor, token: Token) -> Tensor:
+        query, key, value, g, beta = (x[:, None] for x in token)
+        query, key = (x.repeat_interleave(value.shape[2] // x.shape[2], dim=2) for x in (query, key))
+        options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
+        output, updated = function(query, key, value, g=g, beta=beta, initial_state=state, **options)
+        state.copy_(updated)
+        return output[:, 0]
+
+    return step
+
+
 def intercept(family: str) -> None:
     """Wrap one family's functions. A family that nobody packs is never imported or touched."""
-    module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    module = _modeling(family)
     with _lock:
         for name in FUNCTIONS[GATES[family]]:
             function = getattr(module, name)

@@ -1,9 +1,11 @@
 """Compiling the CPU kernels once a machine, and running them on torch's number of threads."""
 
+import contextlib
 import functools
 import hashlib
 import logging
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -50,12 +52,25 @@ def _kernel() -> Any:
 
     tuples = (numba.types.UniTuple(numba.int64, size) for size in (len(Spec._fields), len(Job._fields), TENSOR_FIELDS))
     signature = numba.int64(*tuples, numba.int64, numba.int64)
-    threads = torch.get_num_threads()
     with event.install_listener("numba:compile", _Announcer()):
-        compiled = numba.njit(signature, parallel=True, nogil=True, cache=True, error_model="numpy")(kernel)
+        return numba.njit(signature, parallel=True, nogil=True, cache=True, error_model="numpy")(kernel)
+
+
+@functools.cache
+def _start_pool() -> None:
+    threads = torch.get_num_threads()
     numba.get_num_threads()
     torch.set_num_threads(threads)  # Starting Numba's pool resets the OpenMP thread count, which torch shares.
-    return compiled
+
+
+@contextlib.contextmanager
+def torch_threads() -> Iterator[int]:
+    """Have Numba's pool alone, with as many threads as torch uses."""
+    with _lock:
+        _start_pool()
+        threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+        numba.set_num_threads(threads)
+        yield threads
 
 
 @functools.cache
@@ -64,8 +79,5 @@ def _memory() -> torch.Tensor:
 
 
 def launch(spec: Spec, job: Job, tensors: tuple[int, ...]) -> None:
-    with _lock:
-        kernel = _kernel()
-        threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
-        numba.set_num_threads(threads)
-        kernel(tuple(spec), tuple(job), tensors, _memory().data_ptr(), threads)
+    with torch_threads() as threads:
+        _kernel()(tuple(spec), tuple(job), tensors, _memory().data_ptr(), threads)

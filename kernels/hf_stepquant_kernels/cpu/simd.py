@@ -214,3 +214,11 @@ def ints_at(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
 @primitive(types.int64, FLOAT_POINTER)
 def address_of(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
     return builder.ptrtoint(pointer, I64)
+
+
+@primitive(types.none, types.int64)
+def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+    """Start bringing a cache line in. Any address is safe."""
+    signature = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
+    function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    builder.call(function, [builder.inttoptr(address, I8.as_pointer()), I32(0), I32(2), I32(1)])

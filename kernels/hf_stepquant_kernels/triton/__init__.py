@@ -11,6 +11,9 @@ from ..layout import GROUP, Layout, Spec, Token
 from .advance import step_kernel
 from .rewrite import rewrite_kernel
 
+# Launch settings, which `scripts/gpu_check` sweeps.
+TUNING = {"step_warps": 1, "step_rows": 32, "flush_run": 16, "flush_values_per_thread": 64}
+
 
 def obstacle(device: torch.device) -> str | None:
     interpreted = not isinstance(step_kernel, triton.JITFunction)
@@ -38,7 +41,7 @@ def _constants(spec: Spec) -> dict[str, int]:
         "WEIGHTS_AT": spec.weight_offset,
         "KEYS_AT": spec.key_offset,
         "UPDATES_AT": spec.update_offset,
-        "BK": triton.next_power_of_2(spec.key_dim),
+        "BK": max(triton.next_power_of_2(spec.key_dim), 16),
         "BV": block_v,
         "BG": block_v // GROUP if spec.has_groups else 1,
     }
@@ -53,8 +56,14 @@ def _launch(kernel: Any, pages: Tensor, floats: Tensor, layout: Layout, *argumen
 
 def _rewrite(pages: Tensor, floats: Tensor, layout: Layout, *, from_page: bool, to_page: bool) -> None:
     constants = _constants(layout.spec)
-    warps = min(max(constants["BK"] * constants["BV"] // 1024, 1), 16)
-    settings = {"READOUT": layout.spec.readout, "FROM_PAGE": from_page, "TO_PAGE": to_page}
+    warps = min(max(constants["BK"] * constants["BV"] // (32 * TUNING["flush_values_per_thread"]), 1), 16)
+    settings = {
+        "BS": max(triton.next_power_of_2(layout.spec.window - 1), 16),
+        "RUN": TUNING["flush_run"],
+        "READOUT": layout.spec.readout,
+        "FROM_PAGE": from_page,
+        "TO_PAGE": to_page,
+    }
     _launch(rewrite_kernel, pages, floats, layout, num_warps=warps, **settings)
 
 
@@ -75,10 +84,10 @@ def step(pages: Tensor, scratch: Tensor, token: Token, output: Tensor, layout: L
     strides = (stride for tensor in token for stride in tensor.stride()[:2])
     settings = {
         "BS": triton.next_power_of_2(max(spec.window - 1, 1)),
-        "BR": min(_constants(spec)["BK"], 32),
+        "BR": min(_constants(spec)["BK"], TUNING["step_rows"]),
         "INPUT_SHARERS": spec.value_heads // token.key.shape[1],
     }
-    _launch(step_kernel, pages, scratch, layout, *token, output, *strides, num_warps=4, **settings)
+    _launch(step_kernel, pages, scratch, layout, *token, output, *strides, num_warps=TUNING["step_warps"], **settings)
 
 
 def decode(pages: Tensor, scratch: Tensor, token: Token, output: Tensor, layout: Layout) -> None:

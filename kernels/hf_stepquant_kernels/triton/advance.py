@@ -5,23 +5,26 @@ import triton.language as tl
 
 from .. import layout
 from .page import (
+    GROUP,
+    PIVOT,
     SPACING,
     ZERO,
-    by_column,
     inverse,
     load_by_row,
-    load_codes,
     load_floats,
+    load_swapped_halves,
     locate_rows,
     locate_window,
     nearest,
     pivot_slots,
     rotate,
     row_scale_slots,
+    swap,
     typed,
 )
 
 NORM_EPS = tl.constexpr(layout.NORM_EPS)
+HALF_ROOM = tl.constexpr(16384.0)  # the largest coefficient, near the top of FP16's range
 
 
 @triton.jit
@@ -100,29 +103,56 @@ def step_kernel(
     b_query, b_key = b_query * query_factor, b_key * key_factor
     b_decay = tl.exp(load_by_row(p_log_decay, i_key, K, ROW_GATE))
 
-    # The rows, BR at a time. Every factor of a row folds into its coefficients, and c is applied once at the end.
-    b_column_scale = load_floats(p_scales + i_column, i_column < tl.where(groups > 0, V, 0))
-    b_key_sums, b_query_sums = tl.zeros((BR, BV), tl.float32), tl.zeros((BR, BV), tl.float32)
-    for first in range(0, K, BR):
+    # The rows meet q and k in a product on the tensor cores, where levels and pivots are exact in FP16. Every other
+    # factor of a row folds into its coefficients, which go in as two FP16 halves, scaled to fill that type's range.
+    # Row `8 g + 4 p + 2 h + s` of the product is for column group g, pivots or not, half h, and k or q.
+    BM: tl.constexpr = max(16, 8 * BG)
+    i_probe = tl.arange(0, BM)[:, None]
+    m_query, m_remainder, m_pivots = (i_probe & 1) != 0, (i_probe & 2) != 0, (i_probe & 4) != 0
+    b_page_decay = b_decay
+    if SLOTS > 0:
+        b_page_decay *= load_by_row(p_decay, i_key, K, ROW_GATE)
+    p_row_scale, m_row_scale = row_scale_slots(p_scales, groups, i_key, K, V, BG)
+    b_size = b_page_decay * (tl.abs(b_key) + tl.abs(b_query))
+    b_size *= tl.max(tl.abs(load_floats(p_row_scale, m_row_scale)), 1) * load_floats(
+        p_levels + SPACING * K + i_key, m_key
+    )
+    unit = tl.max(b_size) / HALF_ROOM
+    b_sums, b_offsets = tl.zeros((BM, BV), tl.float32), tl.zeros((BM, BR), tl.float32)
+    for first in tl.static_range(0, K, BR):
         i_row = first + tl.arange(0, BR)
         m_row = i_row < K
         p_rows, b_bits = locate_rows(p_page, p_table, i_row, K, ALIGN)
+        b_zero = load_floats(p_levels + ZERO * K + i_row, m_row)
+        b_whole_zero = tl.floor(b_zero)
+        b_values = load_swapped_halves(p_rows, b_bits, Q, BV) - (1024 + b_whole_zero).to(tl.float16)[:, None]
+
         b_retained = tl.exp(load_by_row(p_log_decay, i_row, K, ROW_GATE))
         if SLOTS > 0:
             b_retained *= load_by_row(p_decay, i_row, K, ROW_GATE)
-        b_by_key = (load_floats(p_key + i_row, m_row) * key_factor * b_retained)[:, None]
-        b_by_query = (load_floats(p_query + i_row, m_row) * query_factor * b_retained)[:, None]
-        p_row_scale, m_row_scale = row_scale_slots(p_scales, groups, i_row, K, V, BG)
-        b_step = load_floats(p_row_scale, m_row_scale) * load_floats(p_levels + SPACING * K + i_row, m_row)[:, None]
-        b_values = load_codes(p_rows, b_bits, Q, BV) - load_floats(p_levels + ZERO * K + i_row, m_row)[:, None]
-        if PIVOTS:  # A pivot has no c, so the other rows take theirs here.
+        b_by_key = load_floats(p_key + i_row, m_row) * key_factor * b_retained
+        b_by_query = load_floats(p_query + i_row, m_row) * query_factor * b_retained
+        i_group = tl.minimum(i_probe >> 3, groups - 1) if BG > 1 else tl.minimum(tl.zeros((1, 1), tl.int32), groups - 1)
+        b_step = load_floats(p_scales + V + i_group * K + i_row[None, :], m_row[None, :] & (i_group >= 0))
+        b_step *= (load_floats(p_levels + SPACING * K + i_row, m_row) * inverse(unit))[None, :]
+        if PIVOTS:
             p_pivot, m_pivot = pivot_slots(p_rows, b_bits, V, BV)
-            b_values = b_values * by_column(b_step, BV) * b_column_scale[None, :] + load_floats(p_pivot, m_pivot)
-        else:
-            b_by_key, b_by_query = by_column(b_by_key * b_step, BV), by_column(b_by_query * b_step, BV)
-        b_key_sums += b_by_key * b_values
-        b_query_sums += b_by_query * b_values
-    b_key_read, b_query_read = tl.sum(b_key_sums, 0), tl.sum(b_query_sums, 0)
+            b_values += swap(tl.load(p_pivot, mask=m_pivot, other=0))
+            b_step = tl.where(m_pivots, tl.where(b_bits[None, :] == PIVOT, HALF_ROOM, 0.0), b_step)
+        b_exact = tl.where(m_query, b_by_query[None, :], b_by_key[None, :]) * b_step
+        b_first_half = b_exact.to(tl.float16)
+        b_sums = tl.dot(tl.where(m_remainder, (b_exact - b_first_half).to(tl.float16), b_first_half), b_values, b_sums)
+        b_offsets += b_exact * (b_zero - b_whole_zero)[None, :]
+
+    b_sums -= tl.where(m_remainder, 0.0, tl.sum(b_offsets, 1, keep_dims=True))
+    b_column_scale = load_floats(p_scales + i_column, i_column < tl.where(groups > 0, V, 0)) * unit
+    m_group = (i_probe >> 3) == (i_column[None, :] // GROUP if BG > 1 else 0)
+    if PIVOTS:
+        b_sums *= tl.where(m_pivots, 1 / HALF_ROOM, swap(b_column_scale)[None, :])
+    else:
+        m_group &= ~m_pivots
+    b_reads = tl.sum(tl.reshape(tl.where(m_group, b_sums, 0.0), (BM // 2, 2, BV)), 0)
+    b_key_read, b_query_read = tl.split(tl.permute(swap(b_reads), (1, 0)))
     if not PIVOTS:
         b_key_read, b_query_read = b_key_read * b_column_scale, b_query_read * b_column_scale
 
@@ -139,7 +169,6 @@ def step_kernel(
         )
         b_key_read += tl.sum((b_weights * tl.sum(b_older * b_key[None, :], 1))[:, None] * b_updates, 0)
         b_query_read += tl.sum((b_weights * tl.sum(b_older * b_query[None, :], 1))[:, None] * b_updates, 0)
-        b_page_decay = load_by_row(p_decay, i_key, K, ROW_GATE) * b_decay
 
     b_value = load_floats(p_value + i_column, m_column)
     if ROTATED:

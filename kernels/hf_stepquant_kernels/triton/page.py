@@ -70,38 +70,73 @@ def row_scale_slots(
 
 
 @triton.jit
-def _planes(p_rows: tl.tensor, b_bits: tl.tensor, Q: tl.constexpr, BV: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Pointers and masks of the rows' low and high 16-bit planes, and of their 8-bit plane."""
-    i_word, b_bits = tl.arange(0, BV // 4)[None, :], b_bits[:, None]
+def _planes(
+    p_rows: tl.tensor, b_bits: tl.tensor, Q: tl.constexpr, BV: tl.constexpr, RUN: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Pointers and masks of the rows' low and high 16-bit planes, and of their 8-bit plane.
+
+    A thread takes up to `RUN` neighbouring words, which sets the shape of its share of the tile.
+    """
+    i_word = tl.max_contiguous(tl.arange(0, BV // 4), RUN)[None, :]
     p_low = typed(p_rows, tl.uint16)[:, None] + i_word
-    p_byte = p_rows[:, None] + tl.where(b_bits == 6, 2 * Q, 0) + i_word
-    m_word = i_word < Q
-    m_low, m_byte = m_word & (b_bits >= 4) & (b_bits <= 8), m_word & ((b_bits == 2) | (b_bits == 6))
+    p_byte = (p_rows + (b_bits == 6).to(tl.int32) * (2 * Q))[:, None] + i_word
+    m_word, b_bits = i_word < Q, b_bits[:, None]
+    m_low, m_byte = m_word & (b_bits >= 4) & (b_bits <= 8), m_word & ((b_bits & 2) != 0)
     return p_low, m_low, p_low + Q, m_word & (b_bits == 8), p_byte, m_byte
 
 
 @triton.jit
-def load_codes(p_rows: tl.tensor, b_bits: tl.tensor, Q: tl.constexpr, BV: tl.constexpr) -> tl.tensor:
-    """The `[rows, BV]` codes of rows of any widths, as floats. A pivot row reads as zero."""
-    p_low, m_low, p_high, m_high, p_byte, m_byte = _planes(p_rows, b_bits, Q, BV)
-    b_word = tl.load(p_low, mask=m_low, other=0).to(tl.int32)
-    b_word |= tl.load(p_high, mask=m_high, other=0).to(tl.int32) << 16
-    b_word |= tl.load(p_byte, mask=m_byte, other=0).to(tl.int32) << tl.where(b_bits == 6, 16, 0)[:, None]
-    b_width = tl.minimum(b_bits, 8)[:, None]
-    b_even, b_odd = tl.join(b_word, b_word >> 2 * b_width), tl.join(b_word >> b_width, b_word >> 3 * b_width)
-    b_codes = tl.reshape(tl.join(b_even, b_odd), (b_bits.shape[0], BV)) & ((1 << b_width) - 1)
-    # A small integer in the low bits of 2²³ is that much more than 2²³: cheaper on a GPU than a conversion.
-    return (b_codes | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
+def _load_pairs(
+    p_rows: tl.tensor, b_bits: tl.tensor, Q: tl.constexpr, BV: tl.constexpr, RUN: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each word as two 16-bit halves with two codes at the bottom of each, and the widths. A pivot row reads as 0."""
+    p_low, m_low, p_high, m_high, p_byte, m_byte = _planes(p_rows, b_bits, Q, BV, RUN)
+    b_width = tl.minimum(b_bits, 8)[:, None].to(tl.uint32)
+    b_upper = tl.load(p_high, mask=m_high, other=0) | tl.load(p_byte, mask=m_byte, other=0).to(tl.uint16)
+    b_word = tl.load(p_low, mask=m_low, other=0).to(tl.uint32) | (b_upper.to(tl.uint32) << 16)
+    b_word >>= tl.where(b_width == 2, 16, 0).to(tl.uint32)  # A 2-bit row has no low plane.
+    return (b_word & 0xFFFF) | ((b_word << (16 - 2 * b_width)) & 0xFFFF0000), b_width
 
 
 @triton.jit
-def store_codes(p_rows: tl.tensor, b_bits: tl.tensor, b_codes: tl.tensor, Q: tl.constexpr, BV: tl.constexpr) -> None:
-    b_fields = (b_codes + 8388608.0).to(tl.int32, bitcast=True) & 0xFF
+def load_codes(p_rows: tl.tensor, b_bits: tl.tensor, Q: tl.constexpr, BV: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
+    """The `[rows, BV]` codes of rows of any widths, as floats."""
+    b_pairs, b_width = _load_pairs(p_rows, b_bits, Q, BV, RUN)
+    b_even, b_odd = tl.join(b_pairs, b_pairs >> 16), tl.join(b_pairs >> b_width, b_pairs >> (b_width + 16))
+    return (tl.reshape(tl.join(b_even, b_odd), (b_bits.shape[0], BV)) & ((1 << b_width) - 1)).to(tl.float32)
+
+
+@triton.jit
+def _halves(b_pairs: tl.tensor, b_width: tl.tensor) -> tl.tensor:
+    # A small integer in the low bits of the FP16 number 1024 is that much more than 1024.
+    b_pairs = (b_pairs & (((1 << b_width) - 1) * 0x10001)) | 0x64006400
+    return tl.join(b_pairs.to(tl.uint16), (b_pairs >> 16).to(tl.uint16)).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def load_swapped_halves(p_rows: tl.tensor, b_bits: tl.tensor, Q: tl.constexpr, BV: tl.constexpr) -> tl.tensor:
+    """1024 + the codes, in FP16 and in the order of `swap`, which lets each instruction unpack two."""
+    b_pairs, b_width = _load_pairs(p_rows, b_bits, Q, BV, 16)
+    b_codes = tl.join(_halves(b_pairs, b_width), _halves(b_pairs >> b_width, b_width))
+    return tl.reshape(tl.permute(b_codes, (0, 1, 3, 2)), (b_bits.shape[0], BV))
+
+
+@triton.jit
+def swap(b_x: tl.tensor) -> tl.tensor:
+    """Exchange the middle two of every four columns."""
+    return tl.reshape(tl.permute(tl.reshape(b_x, (b_x.numel // 4, 2, 2)), (0, 2, 1)), b_x.shape)
+
+
+@triton.jit
+def store_codes(
+    p_rows: tl.tensor, b_bits: tl.tensor, b_codes: tl.tensor, Q: tl.constexpr, BV: tl.constexpr, RUN: tl.constexpr
+) -> None:
+    b_fields = b_codes.to(tl.int32)
     b_even, b_odd = tl.split(tl.reshape(b_fields, (b_bits.shape[0], BV // 4, 2, 2)))
     b_width = tl.minimum(b_bits, 8)[:, None]
-    b_first, b_second = tl.split(b_even | (b_odd << b_width[:, :, None]))
-    b_word = b_first | (b_second << 2 * b_width)
-    p_low, m_low, p_high, m_high, p_byte, m_byte = _planes(p_rows, b_bits, Q, BV)
+    b_first, b_second = tl.split(b_even + b_odd * (1 << b_width)[:, :, None])
+    b_word = b_first + b_second * (1 << 2 * b_width)
+    p_low, m_low, p_high, m_high, p_byte, m_byte = _planes(p_rows, b_bits, Q, BV, RUN)
     tl.store(p_low, b_word.to(tl.uint16), mask=m_low)
     tl.store(p_high, (b_word >> 16).to(tl.uint16), mask=m_high)
     tl.store(p_byte, (b_word >> tl.where(b_bits == 6, 16, 0)[:, None]).to(tl.uint8), mask=m_byte)

@@ -29,14 +29,6 @@ CARRY_ABOVE, ROUNDING_VARIANCE = tl.constexpr(layout.CARRY_ABOVE), tl.constexpr(
 
 
 @triton.jit
-def _add_update(
-    b_state: tl.tensor, b_margin: tl.tensor, b_key: tl.tensor, b_update: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    b_change = (b_key * b_key * tl.sum(b_update * b_update))[:, None]
-    return b_state + b_key[:, None] * b_update[None, :], b_margin - b_change
-
-
-@triton.jit
 def rewrite_kernel(
     p_pages: tl.tensor,
     p_floats: tl.tensor,
@@ -61,6 +53,8 @@ def rewrite_kernel(
     BK: tl.constexpr,
     BV: tl.constexpr,
     BG: tl.constexpr,
+    BS: tl.constexpr,
+    RUN: tl.constexpr,
     READOUT: tl.constexpr,
     FROM_PAGE: tl.constexpr,
     TO_PAGE: tl.constexpr,
@@ -102,19 +96,27 @@ def rewrite_kernel(
             b_old_decay *= load_by_row(p_decay, i_row, K, ROW_GATE)[:, None]
         b_old_rows = load_floats(p_row_scale, m_row_scale) * b_old_decay
         b_old_columns = load_floats(p_column_scale, m_column_scale)
-        b_state = (load_codes(p_rows, b_bits, Q, BV) - b_zero) * by_column(b_old_rows * b_spacing, BV) * b_old_columns
+        b_old_step = by_column(b_old_rows * b_spacing, BV)
+        b_state = (load_codes(p_rows, b_bits, Q, BV, RUN) - b_zero) * b_old_step * b_old_columns
         if PIVOTS:
             b_state += load_floats(p_pivot, m_pivot) * b_decay[:, None]
         # Positive for a row that has changed by less than its rounding error.
         b_margin = b_old_rows * b_old_rows * (ROUNDING_VARIANCE * tl.sum(b_old_columns * b_old_columns))
         if SLOTS > 0:
-            for slot in range(tl.minimum(pending, SLOTS)):
-                b_key = load_floats(p_keys + slot * K + i_row, m_row) * b_decay * tl.load(p_weights + slot)
-                b_update = load_floats(p_updates + slot * V + i_column, m_column)
-                b_state, b_margin = _add_update(b_state, b_margin, b_key, b_update)
+            i_slot = tl.arange(0, BS)
+            m_slot = i_slot < tl.minimum(pending, SLOTS)
+            b_keys = load_floats(p_keys + i_slot[None, :] * K + i_row[:, None], m_slot[None, :] & m_row[:, None])
+            b_keys *= b_decay[:, None] * load_floats(p_weights + i_slot, m_slot)[None, :]
+            b_updates = load_floats(p_updates + i_slot[:, None] * V + i_column, m_slot[:, None] & m_column[None, :])
+            b_margin -= tl.sum(b_keys * b_keys * tl.sum(b_updates * b_updates, 1)[None, :], 1, keep_dims=True)
+            # TF32 holds an int8 update exactly, and a key in two parts.
+            b_leading = (b_keys.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
+            b_window = tl.dot(b_keys - b_leading, b_updates, input_precision="tf32")
+            b_state += tl.dot(b_leading, b_updates, b_window, input_precision="tf32")
         if TO_PAGE:
             b_key, b_update = load_floats(p_floats + i_row, m_row), load_floats(p_floats + 2 * K + i_column, m_column)
-            b_state, b_margin = _add_update(b_state, b_margin, b_key, b_update)
+            b_state += b_key[:, None] * b_update[None, :]
+            b_margin -= (b_key * b_key * tl.sum(b_update * b_update))[:, None]
     else:
         b_state = load_floats(p_dense, m_dense)
     if ROTATED and FROM_PAGE != TO_PAGE:
@@ -144,7 +146,7 @@ def rewrite_kernel(
             b_impact = tl.load(p_levels + IMPACT * K, mask=m_row, other=1)[:, None]
             b_row_scale, b_column_scale = fit_paper(b_state, b_zero, b_top, b_spacing, b_reach, b_impact, groups, V, BG)
             b_codes = nearest_codes(b_state, b_row_scale * b_spacing, b_column_scale, b_zero, b_top)
-        store_codes(p_rows, b_bits, b_codes, Q, BV)
+        store_codes(p_rows, b_bits, b_codes, Q, BV, RUN)
         tl.store(p_row_scale, b_row_scale.to(tl.float16), mask=m_row_scale & (tl.arange(0, BG)[None, :] < groups))
         tl.store(p_column_scale, b_column_scale.to(tl.float16), mask=m_column_scale)
         if SLOTS > 0:

@@ -1,0 +1,79 @@
+"""Timing contenders in turn, so that a change in the machine's speed touches them all alike."""
+
+import platform
+import re
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Contender(NamedTuple):
+    """Work to time, and the number of units that one call does."""
+
+    run: Callable[[], Any]
+    units: float
+
+
+class Timing(NamedTuple):
+    """Median seconds a unit, and the range of the middle half of the rounds as a share of that."""
+
+    seconds: float
+    spread: float
+
+
+def _now(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+@torch.no_grad()
+def race(contenders: Mapping[str, Contender], device: torch.device, rounds: int) -> dict[str, Timing]:
+    """Time `rounds` calls of each contender, after one that compiles and warms up."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(1 + rounds):
+        for name, contender in contenders.items():
+            start = _now(device)
+            contender.run()
+            samples[name].append((_now(device) - start) / contender.units)
+    timings = {}
+    for name, (_, *times) in samples.items():
+        low, median, high = statistics.quantiles(times, n=4, method="inclusive")
+        timings[name] = Timing(median, (high - low) / median)
+    return timings
+
+
+def graphed(run: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
+    """On CUDA, `run` as a replayed graph, so that its time is the kernels' and not Python's."""
+    if device.type != "cuda":
+        return run
+    run()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        run()
+    return lambda: (graph.replay(), run)  # `run` holds the tensors that the graph uses.
+
+
+def free_nbytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    import psutil
+
+    return psutil.virtual_memory().available
+
+
+def hardware(device: torch.device) -> dict[str, Any]:
+    if device.type == "cuda":
+        name = torch.cuda.get_device_name(device)
+    elif platform.system() == "Linux":
+        name = "".join(re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[:1]) or platform.machine()
+    else:
+        name = platform.processor()
+    packages = ("torch", "transformers", "triton" if device.type == "cuda" else "numba")
+    return {"device": name, "threads": torch.get_num_threads(), **{name: metadata.version(name) for name in packages}}

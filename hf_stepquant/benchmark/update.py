@@ -1,0 +1,136 @@
+"""The state update alone."""
+
+import dataclasses
+import importlib.util
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import hf_stepquant_kernels as kernels
+from hf_stepquant_kernels import Geometry, Token
+from hf_stepquant_kernels.dense import dense_step
+
+from ..calibration.synthetic import synthetic_statistics
+from ..plan import QuantPlan
+from ..seam import stock_step
+from ..shape import StateShape
+from .timing import Contender, free_nbytes, graphed, race
+
+# Layers of different widths that a plan is made for. The timed layers cycle through them.
+_PLANNED_LAYERS = 8
+BASELINES = ("transformers", "fused FP32")
+
+
+def _tokens(geometry: Geometry, batch: int, device: torch.device) -> Iterator[Token]:
+    """Tokens without end. Keys and values recur at different periods, or the state would learn them and go quiet."""
+    heads, dtype = (batch, geometry.value_heads), torch.bfloat16 if device.type == "cuda" else torch.float32
+    keys = torch.randn(5, 2, batch, geometry.key_heads, geometry.key_dim, device=device, dtype=dtype)
+    values = torch.randn(7, *heads, geometry.value_dim, device=device, dtype=dtype)
+    log_decay = -0.05 * torch.rand((*heads, geometry.key_dim) if geometry.gate == "kda" else heads, device=device)
+    beta = torch.rand(heads, device=device, dtype=dtype)
+    return itertools.cycle([Token(*keys[i % 5].unbind(), values[i % 7], log_decay, beta) for i in range(35)])
+
+
+def _flash_linear_attention(gate: str) -> Callable[[Tensor, Token], Any]:
+    name = "gated_delta_rule" if gate == "gdn" else "kda"
+    function = getattr(importlib.import_module(f"fla.ops.{name}"), f"fused_recurrent_{name}")
+
+    def step(state: Tensor, token: Token) -> Any:
+        query, key, value, g, beta = (x[:, None] for x in token)
+        options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
+        return function(query, key, value, g=g, beta=beta, initial_state=state, **options)
+
+    return step
+
+
+def packed_contender(plan: QuantPlan, state: Tensor, least_nbytes: int, backend: str) -> Contender:
+    """One whole window, flush included, over enough layers to hold `least_nbytes` of pages."""
+    device, geometry = state.device, plan.shape.geometry
+    layouts = [plan._layout(index, device) for index in plan.shape.layers]
+    count = math.ceil(least_nbytes * len(layouts) / plan.nbytes_per_request / len(state))
+    # Whole cycles of the plan's layers where they fit, or else those nearest its mean, so the mean width is right.
+    layouts.sort(key=lambda layout: abs(layout.spec.page_nbytes * len(plan.layers) - plan.nbytes_per_request))
+    layers = [
+        (kernels.pack(state, layout, backend), layout) for layout in itertools.islice(itertools.cycle(layouts), count)
+    ]
+    scratch, tokens = kernels.new_scratch(*layers[0]), _tokens(geometry, len(state), device)
+
+    def run() -> None:
+        for token in itertools.islice(tokens, plan.window):
+            for pages, layout in layers:
+                kernels.decode(pages, scratch, token, layout, backend)
+
+    return Contender(graphed(run, device), plan.window * count * len(state) * geometry.value_heads)
+
+
+def _dense_contenders(shape: StateShape, state: Tensor, least_nbytes: int, backend: str) -> dict[str, Contender]:
+    device, count = state.device, math.ceil(least_nbytes / state.nbytes)
+    steps: dict[str, Callable[[Tensor, Token], Any]] = {
+        "transformers": stock_step(shape),
+        "fused FP32": lambda state, token: dense_step(state, token, backend),
+    }
+    if device.type == "cuda" and importlib.util.find_spec("fla"):
+        steps["fused FP32"] = _flash_linear_attention(shape.geometry.gate)
+    states, tokens = state.repeat(count, 1, 1, 1, 1), _tokens(shape.geometry, len(state), device)
+    copies, layers = torch.empty_like(states), states.unbind()
+
+    def through_layers(step: Callable[[Tensor, Token], Any]) -> Callable[[], Any]:
+        def run() -> None:
+            token = next(tokens)
+            for layer in layers:
+                step(layer, token)
+
+        return run
+
+    runs = {name: through_layers(step) for name, step in steps.items()} | {"copy": lambda: copies.copy_(states)}
+    return {name: Contender(graphed(run, device), count * state[..., 0, 0].numel()) for name, run in runs.items()}
+
+
+def benchmark_plans(shape: StateShape, bits: float) -> dict[str, QuantPlan]:
+    """The default method at `bits`, and the paper's at the nearer of its two budgets."""
+    shape = dataclasses.replace(shape, layers=shape.layers[:_PLANNED_LAYERS])
+    budgets = {"readout": bits, "paper": 6 if bits >= 5 else 4}
+    return {method: synthetic_statistics(shape, method).plan(budget) for method, budget in budgets.items()}
+
+
+def measure_update(
+    shape: StateShape,
+    batches: Sequence[int],
+    device: torch.device,
+    *,
+    bits: float = 6,
+    least_nbytes: int = 2**27,
+    rounds: int = 7,
+    backend: str = "auto",
+) -> Iterator[dict[str, Any]]:
+    """One row for each batch size that fits in memory. Times are for one head and one token.
+
+    Every contender works through at least `least_nbytes` of its own state, which should be well past the size of
+    the last-level cache.
+    """
+    geometry, plans = shape.geometry, benchmark_plans(shape, bits)
+    backend, head_nbytes = kernels.choose_backend(backend, device), 4 * geometry.key_dim * geometry.value_dim
+    for batch in batches:
+        if 8 * max(4 * batch * geometry.values, least_nbytes) > free_nbytes(device):
+            continue
+        state = 0.1 * torch.randn(batch, geometry.value_heads, geometry.key_dim, geometry.value_dim, device=device)
+        contenders = {method: packed_contender(plan, state, least_nbytes, backend) for method, plan in plans.items()}
+        timings = race({**_dense_contenders(shape, state, least_nbytes, backend), **contenders}, device, rounds)
+        del state, contenders
+        yield {
+            "batch": batch,
+            "backend": backend,
+            "window": plans["readout"].window,
+            "microseconds": {name: 1e6 * timing.seconds for name, timing in timings.items()},
+            "spread": {name: timing.spread for name, timing in timings.items()},
+            "speedup": {
+                method: {name: timings[name].seconds / timings[method].seconds for name in BASELINES}
+                for method in plans
+            },
+            "copy_gb_per_second": 2 * head_nbytes / timings["copy"].seconds / 1e9,
+            "fused_share_of_copy": timings["copy"].seconds / timings["fused FP32"].seconds,
+        }

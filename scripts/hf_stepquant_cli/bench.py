@@ -1,0 +1,94 @@
+"""Running the benchmarks, and showing them as tables."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import transformers
+from rich.console import Console
+from rich.table import Table
+
+from hf_stepquant.benchmark import SHAPES, hardware, measure_model, measure_update
+from hf_stepquant.benchmark.models import random_model
+
+
+def _table(title: str, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
+    table = Table(title=title)
+    for heading in headings:
+        table.add_column(heading, justify="right")
+    for row in rows:
+        table.add_row(*row)
+    return table
+
+
+def _with_spread(row: dict[str, Any], field: str, name: str) -> str:
+    return f"{row[field][name]:.3g} ±{row['spread'][name] / 2:.0%}"
+
+
+def _update_table(geometry: str, rows: list[dict[str, Any]]) -> Table:
+    names = ("transformers", "fused FP32", "paper", "readout")
+    cells = (
+        [
+            str(row["batch"]),
+            *(_with_spread(row, "microseconds", name) for name in names),
+            *(f"{ratio:.2f}×" for ratio in row["speedup"]["readout"].values()),
+            f"{row['fused_share_of_copy']:.0%}",
+        ]
+        for row in rows
+    )
+    headings = ("Batch", *names, "readout against transformers", "readout against fused", "fused against copy")
+    return _table(f"State update at the geometry of {geometry}, µs a head and token", headings, cells)
+
+
+def _model_table(rows: list[dict[str, Any]]) -> Table:
+    cells = (
+        [
+            row["phase"],
+            str(row["batch"]),
+            *(_with_spread(row, "tokens_per_second", name) for name in ("stock", "stepquant")),
+            f"{row['speedup']:.2f}×",
+            *(f"{nbytes / 2**20:.0f}" for nbytes in row.get("peak_nbytes", {}).values()),
+        ]
+        for row in rows
+    )
+    headings = ("Phase", "Batch", "Tokens/s, stock", "Tokens/s, stepquant", "Speed-up", "MiB, stock", "MiB, stepquant")
+    return _table("A model of Qwen3.5-0.8B's shape. Memory is the peak beyond the weights", headings, cells)
+
+
+def run(
+    geometries: Sequence[str],
+    batches: Sequence[int],
+    model_batches: Sequence[int],
+    device_name: str | None,
+    bits: float,
+    state_mib: int,
+    rounds: int,
+    as_json: bool,
+) -> None:
+    if unknown := [name for name in geometries if name not in SHAPES]:
+        raise ValueError(f"There is no geometry {unknown[0]!r}. Choose from {', '.join(SHAPES)}.")
+    if device_name == "cuda" and not torch.cuda.is_available():
+        raise ValueError("There is no CUDA device here. Use --device cpu.")
+    transformers.logging.set_verbosity_error()
+    torch.manual_seed(0)
+    device = torch.device(device_name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    report: dict[str, Any] = {"hardware": hardware(device), "bits": bits, "update": {}, "model": []}
+    with Console(stderr=True).status("") as status:
+        for name in geometries:
+            status.update(f"Timing the update of {name}")
+            rows = measure_update(SHAPES[name], batches, device, bits=bits, least_nbytes=state_mib << 20, rounds=rounds)
+            report["update"][name] = list(rows)
+        if model_batches:
+            status.update("Timing a whole model")
+            model = random_model(device, torch.bfloat16 if device.type == "cuda" else torch.float32)
+            report["model"] = list(measure_model(model, model_batches, bits=bits, rounds=rounds))
+    if as_json:
+        print(json.dumps(report, indent=2))
+        return
+    console = Console()
+    console.print(", ".join(f"{name}: {value}" for name, value in report["hardware"].items()), markup=False)
+    for name, rows in report["update"].items():
+        console.print(_update_table(name, list(rows)))
+    if report["model"]:
+        console.print(_model_table(report["model"]))
