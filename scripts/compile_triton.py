@@ -1,14 +1,17 @@
-"""Compile every Triton kernel for GPUs that need not be present, and print what each uses.
+"""Compile every Triton kernel for GPUs that need not be present, and report what each costs.
 
-The backend's own launch code runs, against a driver that names a target and launches nothing.
+The backend's own launch code runs, against a driver that names a target and launches nothing. The kernels have no
+loops, so their machine instructions can be counted without running them. Both sides of a branch count.
 """
 
 import argparse
+import inspect
 import itertools
+import json
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -18,15 +21,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import hf_stepquant_kernels as kernels
-from hf_stepquant_kernels import Geometry, Token
+from hf_stepquant.benchmark import SHAPES
+from hf_stepquant.benchmark.update import benchmark_plans
+from hf_stepquant.plan import QuantPlan
+from hf_stepquant.shape import StateShape
+from hf_stepquant_kernels import Geometry, Layout, Token
+from hf_stepquant_kernels.selftest import make_layout, make_state, make_token
+from hf_stepquant_kernels.triton import page
 
-GEOMETRIES = {
-    "qwen3.8-27b": Geometry("gdn", 48, 16, 128, 128),
-    "kimi-linear": Geometry("kda", 32, 32, 128, 128),
-    "olmo-hybrid": Geometry("gdn", 30, 30, 96, 192),
-    "odd": Geometry("kda", 2, 2, 12, 20),
-}
-OPERATIONS = ("pack", "unpack", "step", "flush")
+REAL = {**SHAPES, "olmo-hybrid": StateShape("olmo_hybrid", (0,), Geometry("gdn", 30, 30, 96, 192))}
+ODD = Geometry("kda", 2, 2, 12, 20)
 
 
 class AbsentGpu:
@@ -43,58 +47,96 @@ class AbsentGpu:
         return 0
 
 
-def compile_operations(
-    geometry: Geometry, method: str, dtype: torch.dtype, names: Sequence[str] = OPERATIONS
-) -> Iterator[tuple[str, Any]]:
-    """Yield each operation's name and compiled kernel, for a layer that has every width."""
-    heads, key_dim = geometry.value_heads, geometry.key_dim
-    widths = torch.tensor([*kernels.WIDTHS, kernels.PIVOT] if method == "paper" else kernels.WIDTHS)
-    bits = widths[torch.arange(heads) % len(widths), None].expand(heads, key_dim)
-    window = 1 if method == "paper" else 8 if geometry.gate == "gdn" else 4
-    layout = kernels.build_layout(geometry, bits, method=method, window=window)
-    state = torch.zeros(1, heads, key_dim, geometry.value_dim)
-    pages = kernels.pack(state, layout, "reference")
+def compile_operations(geometry: Geometry, layout: Layout, dtype: torch.dtype) -> Iterator[tuple[str, Any]]:
+    state, token = make_state(geometry, 1), Token(*(x.contiguous().clone() for x in make_token(geometry, 1, dtype)))
+    pages = torch.zeros(1, layout.spec.page_nbytes, dtype=torch.uint8)
     scratch = kernels.new_scratch(pages, layout)
-    key, value = torch.zeros(1, geometry.key_heads, key_dim, dtype=dtype), state[:, :, 0].to(dtype)
-    log_decay = torch.zeros(1, heads, key_dim) if geometry.gate == "kda" else torch.zeros(1, heads)
-    token = Token(key, key, value, log_decay, torch.zeros(1, heads, dtype=dtype))
-
     compiled, run = [], triton.JITFunction.run
 
     def compile_only(kernel: Any, *arguments: Any, **settings: Any) -> None:
         compiled.append(run(kernel, *arguments, **{**settings, "warmup": True}))
 
-    operations: dict[str, list[Any]] = {
-        "pack": [state],
-        "unpack": [pages],
-        "step": [pages, scratch, token],
-        "flush": [pages, scratch],
-    }
-    for name in names:
+    operations = {"pack": (state,), "unpack": (pages,), "step": (pages, scratch, token), "flush": (pages, scratch)}
+    for name, arguments in operations.items():
         with mock.patch.object(triton.JITFunction, "run", compile_only):
-            getattr(kernels, name)(*operations[name], layout, "triton")
+            getattr(kernels, name)(*arguments, layout, "triton")
         yield name, compiled.pop()
 
 
-def resources(kernel: Any) -> str:
+def costs(kernel: Any, geometry: Geometry) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
-        cubin = Path(folder, "kernel.cubin")
-        cubin.write_bytes(kernel.asm["cubin"])
+        (cubin := Path(folder, "kernel.cubin")).write_bytes(kernel.asm["cubin"])
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
-    registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0]
-    return f"{kernel.metadata.num_warps:2} warps {registers:>3} registers {stack:>4} B of stack"
+        listing = subprocess.check_output(
+            [triton.knobs.nvidia.nvdisasm.path, "-c", "-g", cubin], text=True, stderr=subprocess.DEVNULL
+        )
+    source, first = inspect.getsourcelines(page._load_pairs.fn)
+    instructions, code_loads, loading_codes = 0, set(), False
+    for line in listing.splitlines():
+        if place := re.search(r'File "(.+?)", line (\d+)', line):
+            loading_codes = place[1] == page.__file__ and first <= int(place[2]) < first + len(source)
+        elif match := re.search(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\d\s+)?(?!NOP)([A-Z][\w.]*)", line):
+            instructions += 1
+            if loading_codes and match[1].startswith("LDG"):
+                code_loads.add(int(next(iter(re.findall(r"\d+", match[1])), 32)))
+    registers, stack = map(int, re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0])
+    return {
+        "warps": kernel.metadata.num_warps,
+        "registers": registers,
+        "spilled_bytes": stack,
+        "shared_bytes": kernel.metadata.shared,
+        "code_load_bits": sorted(code_loads),
+        "instructions_a_value": round(
+            instructions * 32 * kernel.metadata.num_warps / geometry.key_dim / geometry.value_dim, 1
+        ),
+    }
+
+
+def traffic(plan: QuantPlan) -> dict[str, float]:
+    """Bytes of state that a head moves a token, over a whole window. FP32 is read once and written once."""
+    geometry = plan.shape.geometry
+    page_nbytes = plan.nbytes_per_request / len(plan.layers) / geometry.value_heads
+    window = plan._layout(plan.shape.layers[0], torch.device("cpu")).spec.head_offset / geometry.value_heads
+    codes, scratch = page_nbytes - window, 4 * (2 * geometry.key_dim + geometry.value_dim)
+    # A step reads half the window on average, and at most writes as much. A flush reads it all, and rewrites the codes.
+    moved = codes + window + (2 * codes + window + 2 * scratch) / plan.window
+    return {"bytes_a_token": round(moved), "speedup_limit": round(8 * geometry.key_dim * geometry.value_dim / moved, 2)}
+
+
+def report(architecture: int, name: str, method: str, dtype: torch.dtype) -> dict[str, Any]:
+    triton.runtime.driver.set_active(AbsentGpu(architecture))
+    plan = None if name == "odd" else benchmark_plans(REAL[name], 6)[method]
+    geometry = plan.shape.geometry if plan else ODD
+    layout = make_layout(geometry, method, plan.window if plan else 3)  # Every width, which is the most work.
+    operations = {op: costs(kernel, geometry) for op, kernel in compile_operations(geometry, layout, dtype)}
+    step, flush = (operations[op]["instructions_a_value"] for op in ("step", "flush"))
+    return {
+        "target": f"sm_{architecture}",
+        "geometry": name,
+        "method": method,
+        "window": layout.spec.window,
+        "instructions_a_value": round(step + flush / layout.spec.window, 1),
+        **(traffic(plan) if plan else {}),
+        "operations": operations,
+    }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--architectures", type=int, nargs="+", default=[80, 90])
-    parser.add_argument("--geometries", nargs="+", choices=GEOMETRIES, default=list(GEOMETRIES))
+    parser.add_argument("--geometries", nargs="+", choices=[*REAL, "odd"], default=["qwen3.8-27b", "kimi-linear-48b"])
+    parser.add_argument("--methods", nargs="+", choices=kernels.METHODS, default=kernels.METHODS)
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    parser.add_argument("--json", action="store_true", help="print a line of JSON for each case")
     args = parser.parse_args()
-    for architecture, name, method in itertools.product(args.architectures, args.geometries, ("readout", "paper")):
-        triton.runtime.driver.set_active(AbsentGpu(architecture))
-        for operation, kernel in compile_operations(GEOMETRIES[name], method, getattr(torch, args.dtype)):
-            print(f"sm_{architecture} {name:12} {method:8} {operation:7} {resources(kernel)}", flush=True)
+    for case in itertools.product(args.architectures, args.geometries, args.methods):
+        result = report(*case, getattr(torch, args.dtype))
+        if args.json:
+            print(json.dumps(result), flush=True)
+            continue
+        operations = result.pop("operations")
+        for label, fields in {"decode": result, **{f"  {op}": each for op, each in operations.items()}}.items():
+            print(f"{label:9}", ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in fields.items()))
 
 
 if __name__ == "__main__":

@@ -5,39 +5,26 @@ from pathlib import Path
 import torch
 
 import hf_stepquant as sq
+from hf_stepquant.benchmark import SHAPES
 from hf_stepquant.seam import cache_argument, state_shape
-from hf_stepquant.shape import StateShape
-from hf_stepquant_kernels import PIVOT, WIDTHS, Geometry
+from hf_stepquant_kernels.selftest import mixed_bits
 
 ROOT = Path(__file__).parent.parent
 ASSETS = ROOT / "scripts" / "hf_stepquant_cli" / "demo_assets"
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
-QWEN_27B = StateShape("qwen3_5", tuple(i for i in range(64) if i % 4 != 3), Geometry("gdn", 48, 16, 128, 128))
-KIMI_48B = StateShape("kimi_linear", tuple(range(20)), Geometry("kda", 32, 32, 128, 128))
+FAMILY = {"gdn": "qwen3_next", "kda": "kimi_linear"}
+QWEN_27B, KIMI_48B = SHAPES["qwen3.8-27b"], SHAPES["kimi-linear-48b"]
 
 
 def device_of(backend):
     return TRITON_DEVICE if backend == "triton" else "cpu"
 
 
-def mixed_bits(geometry, method, widths=None):
-    """Every width that the method allows, spread as it allows."""
-    widths = torch.tensor(widths or ((*WIDTHS, PIVOT) if method == "paper" else WIDTHS))
-    if (geometry.gate, method) == ("gdn", "paper"):
-        return widths[torch.arange(geometry.value_heads) % len(widths), None].expand(-1, geometry.key_dim)
-    return widths[torch.randint(len(widths), (geometry.value_heads, geometry.key_dim))]
-
-
 def mixed_plan(model, method, widths=(6, 8), window=3):
     shape = state_shape(model.config)
     bits = torch.stack([mixed_bits(shape.geometry, method, widths) for _ in shape.layers])
     return sq.QuantPlan.build(shape, bits, method=method, window=1 if method == "paper" else window)
-
-
-def relative_error(actual, expected):
-    actual, expected = actual.cpu().double(), expected.cpu().double()
-    return float((actual - expected).norm() / expected.norm())
 
 
 @torch.no_grad()

@@ -7,8 +7,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 import hf_stepquant as sq
 from hf_stepquant.evaluation import decode, divergence, integer_cache
 from hf_stepquant.seam import SimulatedCache
+from hf_stepquant_kernels.selftest import relative_error
 
-from .helpers import ASSETS, TRITON_DEVICE, generate, relative_error
+from .helpers import ASSETS, TRITON_DEVICE, generate
 
 PROMPT_LENGTH = 64
 

@@ -56,7 +56,11 @@ def graphed(run: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         run()
-    return lambda: (graph.replay(), run)  # `run` holds the tensors that the graph uses.
+
+    def replay(owner: object = run) -> None:  # `run` holds the tensors that the graph uses.
+        graph.replay()
+
+    return replay
 
 
 def free_nbytes(device: torch.device) -> int:

@@ -32,7 +32,7 @@ def _tokens(geometry: Geometry, batch: int, device: torch.device) -> Iterator[To
     values = torch.randn(7, *heads, geometry.value_dim, device=device, dtype=dtype)
     log_decay = -0.05 * torch.rand((*heads, geometry.key_dim) if geometry.gate == "kda" else heads, device=device)
     beta = torch.rand(heads, device=device, dtype=dtype)
-    return itertools.cycle([Token(*keys[i % 5].unbind(), values[i % 7], log_decay, beta) for i in range(35)])
+    return itertools.cycle([Token(keys[i % 5, 0], keys[i % 5, 1], values[i % 7], log_decay, beta) for i in range(35)])
 
 
 def _flash_linear_attention(gate: str) -> Callable[[Tensor, Token], Any]:

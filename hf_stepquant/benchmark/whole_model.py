@@ -17,12 +17,12 @@ PROMPT_LENGTH = 8
 
 def _peak_nbytes(prefill: Callable[[], Any], decode: Callable[[Any], Any], device: torch.device) -> int:
     """The most that tensors hold during decoding, beyond the weights: the cache, and a step's temporaries."""
-    profiler = torch.autograd.profiler.profile(profile_memory=True)
+    profiler: Any = torch.autograd.profiler.profile(profile_memory=True)
     with torch.no_grad(), profiler:
         cache = prefill()
         with torch.profiler.record_function("decoding"):
             decode(cache)
-    events = sorted(profiler.kineto_results.events(), key=lambda event: event.start_ns())  # type: ignore[union-attr]
+    events = sorted(profiler.kineto_results.events(), key=lambda event: event.start_ns())
     start = next(event.start_ns() for event in events if event.name() == "decoding")
     changes = [e for e in events if e.name() == "[memory]" and e.device_type().name.lower() == device.type]
     held = itertools.accumulate(event.nbytes() for event in changes)

@@ -58,6 +58,7 @@ CLIP = {2: 0.55, 4: 0.85, 6: 1.0, 8: 1.0}
 # Indices into `Layout.rows` and `Layout.levels`.
 BITS, OFFSET, ORDER = range(3)
 ZERO, SPACING, REACH, IMPACT = range(4)
+HEAD_FIELDS = 7
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,8 @@ class Layout(NamedTuple):
         rows: int32 `[Hv, 3, K]`. Each row's width and offset in the page, and the rows in stored order.
         levels: float32 `[Hv, 4, K]`. Each row's zero code, the spacing of its levels, the level that its largest
             value is fitted to, and its impact.
-        heads: int32 `[Hv, 2]`. Each head's offset in the page, and its groups of row scales (0 for a pivot head).
+        heads: int32 `[Hv, 7]`. Each head's offset in the page, its groups of row scales (0 for a pivot head), and
+            how many of its rows are wider than 0, 2, 4, 6 and 8 bits.
     """
 
     spec: Spec
@@ -253,5 +255,5 @@ def build_layout(
         spec,
         rows=torch.stack([bits, offsets, order], dim=1).int(),
         levels=torch.stack([*table[bits].unbind(-1), impact.to(table)], dim=1),
-        heads=torch.stack([starts[:, 0], groups], dim=1).int(),
+        heads=torch.stack([starts[:, 0], groups, *((bits > width).sum(1) for width in (0, *WIDTHS))], dim=1).int(),
     )

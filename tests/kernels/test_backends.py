@@ -4,59 +4,30 @@ import pytest
 import torch
 
 import hf_stepquant_kernels as kernels
+from hf_stepquant.seam import stock_step
+from hf_stepquant.shape import StateShape
 from hf_stepquant_kernels import PIVOT, WIDTHS, Geometry
-from hf_stepquant_kernels.reference.page import read_fit
+from hf_stepquant_kernels.dense import dense_step
+from hf_stepquant_kernels.selftest import (
+    FP32_TOLERANCE,
+    check_against_reference,
+    make_layout,
+    make_state,
+    make_token,
+    moved,
+    relative_error,
+)
 
-from ..helpers import device_of, relative_error
-from .inputs import make_layout, make_state, make_token, to
+from ..helpers import FAMILY, device_of
 
 compiled = pytest.mark.parametrize("backend", ["cpu", "triton"])
 every_backend = pytest.mark.parametrize("backend", ["reference", "cpu", "triton"])
 both_gates = pytest.mark.parametrize("gate", ["gdn", "kda"])
 both_methods = pytest.mark.parametrize("method", kernels.METHODS)
 
-# FP32 sums of a few hundred terms, taken in another order.
-FP32_TOLERANCE = 1e-5
 
-
-def assert_same_rounding(pages, expected_pages, layout):
-    """Scales within one FP16 step, and all but a few codes equal."""
-    actual, expected = read_fit(pages.cpu(), layout), read_fit(expected_pages, layout)
-    for name in ("row_scale", "column_scale"):
-        steps = [getattr(fit, name).half().view(torch.int16).int() for fit in (actual, expected)]
-        assert (steps[0] - steps[1]).abs().max() <= 1, name
-    torch.testing.assert_close(actual.decay, expected.decay)
-    pivot = (layout.bits == PIVOT)[..., None].expand_as(actual.codes)
-    torch.testing.assert_close(actual.codes[pivot], expected.codes[pivot], rtol=2**-10, atol=1e-5)
-    moved = (actual.codes - expected.codes).masked_fill(pivot, 0).abs()
-    assert moved.max() <= 1
-    assert moved.mean() < 0.002
-
-
-def check_against_reference(backend, geometry, layout, dtype=torch.float32, batch=1, change=lambda token: token):
-    device = device_of(backend)
-    there = layout.to(device)
-    state = make_state(geometry, batch)
-    pages = kernels.pack(state, layout, "reference")
-    assert_same_rounding(kernels.pack(state.to(device), there, backend), pages, layout)
-
-    scratch = kernels.new_scratch(pages, layout)
-    for _ in range(layout.spec.window + 1):
-        token = change(make_token(geometry, batch, dtype))
-        theirs, their_scratch = pages.to(device, copy=True), torch.full_like(scratch, torch.nan, device=device)
-        output = kernels.step(theirs, their_scratch, to(token, device), there, backend)
-        expected = kernels.step(pages, scratch, token, layout, "reference")
-        assert output.dtype == dtype
-        # Triton's interpreter truncates to BF16 where a GPU rounds, so allow a whole step of the output's type.
-        assert relative_error(output, expected) < max(FP32_TOLERANCE, torch.finfo(dtype).eps)
-        assert torch.equal(theirs[:, layout.spec.head_offset :].cpu(), pages[:, layout.spec.head_offset :])
-
-        kernels.flush(theirs, their_scratch, there, backend)
-        kernels.flush(pages, scratch, layout, "reference")
-        assert_same_rounding(theirs, pages, layout)
-        dense = kernels.unpack(theirs, there, backend)
-        assert relative_error(dense, kernels.unpack(theirs.cpu(), layout, "reference")) < FP32_TOLERANCE
-        assert relative_error(dense, kernels.unpack(pages, layout, "reference")) < 1e-3  # One FP16 step.
+def check(backend, *arguments, **options):
+    check_against_reference(backend, device_of(backend), *arguments, **options)
 
 
 @compiled
@@ -64,7 +35,7 @@ def check_against_reference(backend, geometry, layout, dtype=torch.float32, batc
 @pytest.mark.parametrize(("method", "width"), [*((m, w) for m in kernels.METHODS for w in WIDTHS), ("paper", PIVOT)])
 def test_each_width(backend, gate, method, width):
     geometry = Geometry(gate, 1, 1, 128, 128)
-    check_against_reference(backend, geometry, make_layout(geometry, method, window=2, widths=[width]))
+    check(backend, geometry, make_layout(geometry, method, window=2, widths=[width]))
 
 
 @compiled
@@ -73,7 +44,7 @@ def test_each_width(backend, gate, method, width):
 @pytest.mark.parametrize("sizes", [(6, 2, 12, 20), (5, 5, 33, 70), (2, 1, 96, 192)], ids=str)
 def test_mixed_widths_shared_keys_and_odd_sizes(backend, gate, method, sizes):
     geometry = Geometry(gate, *sizes)
-    check_against_reference(backend, geometry, make_layout(geometry, method), batch=2 if sizes[2] < 20 else 1)
+    check(backend, geometry, make_layout(geometry, method), batch=2 if sizes[2] < 20 else 1)
 
 
 @compiled
@@ -82,9 +53,7 @@ def test_mixed_widths_shared_keys_and_odd_sizes(backend, gate, method, sizes):
 def test_half_precision_models(backend, gate, dtype):
     geometry = Geometry(gate, 2, 1, 32, 48)
     layout = make_layout(geometry, "readout", window=2)
-    check_against_reference(
-        backend, geometry, layout, dtype, change=lambda t: t._replace(log_decay=t.log_decay.to(dtype))
-    )
+    check(backend, geometry, layout, dtype, change=lambda t: t._replace(log_decay=t.log_decay.to(dtype)))
 
 
 @compiled
@@ -99,13 +68,13 @@ def test_quiet_and_forgetful_heads(backend, gate, window, log_decay, beta):
 
     geometry = Geometry(gate, 2, 1, 32, 64)
     layout = make_layout(geometry, "readout", window)
-    check_against_reference(backend, geometry, layout, change=change)
+    check(backend, geometry, layout, change=change)
 
 
 @compiled
 def test_repeated_and_strided_keys_give_the_same_result(backend):
     geometry, device = Geometry("gdn", 4, 2, 16, 16), device_of(backend)
-    layout, token = make_layout(geometry, "readout").to(device), to(make_token(geometry), device)
+    layout, token = make_layout(geometry, "readout").to(device), moved(make_token(geometry), device)
     query, key = (x.repeat_interleave(2, dim=1).mT.contiguous().mT for x in token[:2])
     pages = kernels.pack(make_state(geometry).to(device), layout, backend)
     other, scratch = pages.clone(), kernels.new_scratch(pages, layout)
@@ -119,7 +88,7 @@ def run(backend, layout, state, tokens):
     layout = layout.to(device)
     pages = kernels.pack(state.to(device), layout, backend)
     scratch = kernels.new_scratch(pages, layout)
-    outputs = [kernels.decode(pages, scratch, to(token, device), layout, backend) for token in tokens]
+    outputs = [kernels.decode(pages, scratch, moved(token, device), layout, backend) for token in tokens]
     return pages.cpu(), torch.stack(outputs, dim=1).cpu(), kernels.unpack(pages, layout, backend).cpu()
 
 
@@ -175,3 +144,14 @@ def test_a_long_run_ends_as_near_the_exact_state_as_the_reference(backend, gate,
     exact = run("reference", make_layout(geometry, "paper", widths=[PIVOT]), state, tokens)[1]
     errors = [relative_error(run(name, layout, state, tokens)[1], exact) for name in (backend, "reference")]
     assert errors[0] == pytest.approx(errors[1], rel=0.05)
+
+
+@compiled
+@both_gates
+def test_the_dense_baseline_equals_the_step_of_transformers(backend, gate):
+    geometry, device = Geometry(gate, 4, 2, 24, 64), device_of(backend)
+    expected_state, token = make_state(geometry), make_token(geometry)
+    state = expected_state.to(device, copy=True)
+    expected = stock_step(StateShape(FAMILY[gate], (0,), geometry))(expected_state, token)
+    assert relative_error(dense_step(state, moved(token, device), backend), expected) < FP32_TOLERANCE
+    assert relative_error(state, expected_state) < FP32_TOLERANCE

@@ -7,8 +7,7 @@ import hf_stepquant_kernels as kernels
 from hf_stepquant_kernels import PIVOT, Geometry
 from hf_stepquant_kernels.reference.fit import fit
 from hf_stepquant_kernels.reference.page import read_fit, write_fit
-
-from .inputs import make_layout, make_state
+from hf_stepquant_kernels.selftest import make_layout, make_state
 
 
 @st.composite

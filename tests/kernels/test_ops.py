@@ -1,3 +1,4 @@
+import json
 import logging
 import os
 import sys
@@ -7,9 +8,9 @@ import torch
 
 import hf_stepquant_kernels as kernels
 from hf_stepquant_kernels import Geometry, backends
+from hf_stepquant_kernels.selftest import make_layout, make_state, make_token
 
 from ..helpers import ROOT, run_python
-from .inputs import make_layout, make_state, make_token
 
 GEOMETRY = Geometry("gdn", 4, 2, 16, 24)
 
@@ -77,16 +78,19 @@ assert torch.get_num_threads() == 1 and "transformers" not in sys.modules
     [
         (["odd"], "float32"),
         pytest.param(["odd"], "float16", marks=pytest.mark.slow),
-        pytest.param(["qwen3.8-27b", "kimi-linear", "olmo-hybrid"], "bfloat16", marks=pytest.mark.slow),
+        pytest.param(["qwen3.8-27b", "kimi-linear-48b", "olmo-hybrid"], "bfloat16", marks=pytest.mark.slow),
     ],
 )
 def test_each_triton_kernel_compiles_ahead_of_time(geometries, dtype):
     script, environment = ROOT / "scripts" / "compile_triton.py", {**os.environ, "TRITON_INTERPRET": "0"}
-    report = run_python(script, "--dtype", dtype, "--geometries", *geometries, env=environment).stdout
-    assert {tuple(line.split()[:4]) for line in report.splitlines() if "registers" in line} == {
-        (architecture, geometry, method, operation)
-        for architecture in ("sm_80", "sm_90")
+    report = run_python(script, "--json", "--dtype", dtype, "--geometries", *geometries, env=environment).stdout
+    cases = [json.loads(line) for line in report.splitlines()]
+    assert [(case["target"], case["geometry"], case["method"]) for case in cases] == [
+        (target, geometry, method)
+        for target in ("sm_80", "sm_90")
         for geometry in geometries
         for method in kernels.METHODS
-        for operation in ("pack", "unpack", "step", "flush")
-    }
+    ]
+    for case in cases:
+        assert list(case["operations"]) == ["pack", "unpack", "step", "flush"]
+        assert all(each["registers"] > 0 and each["shared_bytes"] < 96 * 1024 for each in case["operations"].values())

@@ -3,30 +3,16 @@
 import numpy as np
 import pytest
 import torch
-from transformers.models.kimi_linear import modeling_kimi_linear
-from transformers.models.qwen3_next import modeling_qwen3_next
 
 import hf_stepquant_kernels as kernels
+from hf_stepquant.seam import stock_step
+from hf_stepquant.shape import StateShape
 from hf_stepquant_kernels import PIVOT, Geometry
+from hf_stepquant_kernels.selftest import make_layout, make_state, make_token
 
-from .inputs import make_layout, make_state, make_token
+from ..helpers import FAMILY
 
 GEOMETRIES = [Geometry("gdn", 6, 2, 24, 80), Geometry("kda", 2, 2, 24, 80), Geometry("gdn", 2, 1, 16, 64)]
-
-
-def stock_step(geometry, token, state):
-    gdn = geometry.gate == "gdn"
-    step = (
-        modeling_qwen3_next.torch_recurrent_gated_delta_rule
-        if gdn
-        else modeling_kimi_linear.recurrent_kimi_delta_attention
-    )
-    query, key, value, g, beta = (x[:, None] for x in token)
-    query, key = (x.repeat_interleave(geometry.value_heads // geometry.key_heads, dim=2) for x in (query, key))
-    output, state = step(
-        query, key, value, g=g, beta=beta, initial_state=state, output_final_state=True, use_qk_l2norm_in_kernel=True
-    )
-    return output[:, 0], state
 
 
 @pytest.mark.parametrize("method", kernels.METHODS)
@@ -38,7 +24,7 @@ def test_step_equals_the_recurrence_of_transformers_on_the_unpacked_state(geomet
     for position in range(1, 8):
         token = make_token(geometry)
         before = kernels.unpack(pages, layout, "reference")
-        expected, after = stock_step(geometry, token, before)
+        expected = stock_step(StateShape(FAMILY[geometry.gate], (0,), geometry))(after := before.clone(), token)
         codes = pages[:, layout.spec.head_offset :].clone()
         torch.testing.assert_close(kernels.step(pages, scratch, token, layout, "reference"), expected)
         assert torch.equal(pages[:, layout.spec.head_offset :], codes)

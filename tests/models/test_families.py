@@ -9,8 +9,9 @@ from transformers import AutoModelForCausalLM, DynamicCache
 import hf_stepquant as sq
 from hf_stepquant.seam import SimulatedCache
 from hf_stepquant.seam.families import GATES
+from hf_stepquant_kernels.selftest import relative_error
 
-from ..helpers import generate, mixed_plan, pages_of, relative_error, stepwise_logits
+from ..helpers import generate, mixed_plan, pages_of, stepwise_logits
 from .tiny import FAMILIES, random_ids, tiny_model
 
 

@@ -9,18 +9,9 @@ from transformers import DynamicCache
 import hf_stepquant as sq
 from hf_stepquant.seam import cache_argument
 from hf_stepquant_kernels import round_trip
+from hf_stepquant_kernels.selftest import relative_error
 
-from ..helpers import (
-    ROOT,
-    TRITON_DEVICE,
-    forward,
-    generate,
-    mixed_plan,
-    pages_of,
-    relative_error,
-    run_python,
-    stepwise_logits,
-)
+from ..helpers import ROOT, TRITON_DEVICE, forward, generate, mixed_plan, pages_of, run_python, stepwise_logits
 from .tiny import random_ids
 
 

@@ -3,23 +3,26 @@
 import math
 from typing import NamedTuple
 
-from ..layout import NORM_EPS, PIVOT
-from .head import Head, Work, add_scaled, dot, fill, inverse, multiply, read_head, rotate, row
+from ..layout import NORM_EPS
+from .head import Head, Work, add_scaled, count_pivots, dot, fill, inverse, multiply, read_head, rotate, row, run_of
 from .job import FP16, FP32, INT8
-from .memory import load_codes, read, write
+from .memory import code_unit, load_codes, read, write
 from .simd import (
     LANES,
     Pointer,
+    Vector,
     absolute,
     address_of,
     compiled,
     exp,
     floats_at,
+    inlined,
     largest,
     load,
     maximum,
     minimum,
     nearest,
+    prefetch,
     splat,
     store,
     total,
@@ -55,14 +58,29 @@ def _round_to_int8(buffer: Pointer, count: int) -> float:
     return scale
 
 
+@inlined
+def _sum_run(
+    head: Head, bits: int, column: int, factors: Pointer, sums: tuple[Vector, Vector]
+) -> tuple[Vector, Vector]:
+    """Add 32 columns of one width's rows to both sums, with the coefficients in the two rows of `factors`."""
+    first, end, address = run_of(head, bits)
+    key_sum, query_sum = sums[0] / code_unit(bits), sums[1] / code_unit(bits)
+    for position in range(first, end):
+        i = head.order[position]
+        codes = load_codes(address, bits, head.words, column)
+        key_sum += factors[i] * codes
+        query_sum += row(factors, 1)[i] * codes
+        address += bits // 2 * head.words
+        # Going down columns defeats the processor's own prefetcher, so fetch what follows this head, in order.
+        prefetch(head.scales + head.key_dim * (head.value_dim // 2 + column) + LANES * position)
+    return key_sum * code_unit(bits), query_sum * code_unit(bits)
+
+
 @compiled
 def _read_state(head: Head, work: Work, pending: int, probes: Pointer, reads: Pointer) -> None:
     """Multiply the state by both rows of `probes`, into the two rows of `reads`."""
     key_dim, value_dim = head.key_dim, head.value_dim
     by_key, by_query, zero, spacing = row(work.tile, 0), row(work.tile, 1), row(work.tile, 2), row(work.tile, 3)
-    pivots = 0
-    while pivots < key_dim and head.bits[head.order[pivots]] == PIVOT:
-        pivots += 1
 
     if head.groups == 0:
         fill(row(reads, 0), value_dim, 0.0)
@@ -77,24 +95,33 @@ def _read_state(head: Head, work: Work, pending: int, probes: Pointer, reads: Po
                 multiply(by_key, by_query, row(probes, 0), key_dim)
                 multiply(by_query, by_query, row(probes, 1), key_dim)
                 key_offset, query_offset = dot(by_key, zero, key_dim), dot(by_query, zero, key_dim)
-            key_sum, query_sum = splat(0), splat(0)
-            for position in range(pivots, key_dim):
-                i = head.order[position]
-                codes = load_codes(head.page + head.offset[i], head.bits[i], head.words, column)
-                key_sum += by_key[i] * codes
-                query_sum += by_query[i] * codes
+            sums = _sum_run(head, 8, column, by_key, (splat(0), splat(0)))
+            sums = _sum_run(head, 6, column, by_key, sums)
+            sums = _sum_run(head, 4, column, by_key, sums)
+            key_sum, query_sum = _sum_run(head, 2, column, by_key, sums)
             store(row(reads, 0), column, (key_sum - key_offset) * load(work.column_scale, column))
             store(row(reads, 1), column, (query_sum - query_offset) * load(work.column_scale, column))
 
-    for position in range(pivots):
+    for position in range(count_pivots(head)):
         i = head.order[position]
         read(work.tile, head.page + head.offset[i], FP16, value_dim, True)
         for side in range(2):
             add_scaled(row(reads, side), row(probes, side)[i], work.tile, value_dim)
     for slot in range(pending):
-        for side in range(2):
-            overlap = head.weight[slot] * dot(row(work.keys, slot), row(probes, side), key_dim)
-            add_scaled(row(reads, side), overlap, row(work.updates, slot), value_dim)
+        key_overlap, query_overlap = splat(0), splat(0)
+        for start in range(0, key_dim, LANES):
+            key = load(row(work.keys, slot), start)
+            key_overlap += key * load(row(probes, 0), start)
+            query_overlap += key * load(row(probes, 1), start)
+        by_key[slot], by_query[slot] = head.weight[slot] * total(key_overlap), head.weight[slot] * total(query_overlap)
+    for column in range(0, value_dim, LANES):
+        key_sum, query_sum = load(row(reads, 0), column), load(row(reads, 1), column)
+        for slot in range(pending):
+            update = load(row(work.updates, slot), column)
+            key_sum += by_key[slot] * update
+            query_sum += by_query[slot] * update
+        store(row(reads, 0), column, key_sum)
+        store(row(reads, 1), column, query_sum)
 
 
 @compiled

@@ -3,14 +3,15 @@
 import math
 
 from ..layout import CARRY_ABOVE, COLUMN_SHARE, GROUP, HALF_MIN, PIVOT, ROUNDING_VARIANCE, TINY
-from .head import Head, Work, dot, fill, group_of, inverse, row, to_half
+from .head import Head, Work, dot, fill, group_of, inverse, row, run_of, to_half
 from .job import FP16, FP32
-from .memory import store_codes, write
+from .memory import read, store_codes, write
 from .simd import (
     LANES,
     Pointer,
     Vector,
     absolute,
+    address_of,
     compiled,
     if_above,
     inlined,
@@ -126,23 +127,46 @@ def _is_quiet(head: Head, work: Work, updates: int, margin: Pointer) -> bool:
     return total(head_margin) > 0
 
 
-@inlined
+@compiled
 def _fit_columns(head: Head, work: Work) -> None:
-    key_dim, value_dim, column_scale = head.key_dim, head.value_dim, work.column_scale
-    fill(column_scale, value_dim, 0.0)
-    head_mean = 0.0
+    key_dim, value_dim, sizes = head.key_dim, head.value_dim, work.spare
+    fill(sizes, key_dim, 0.0)
     for i in range(key_dim):
-        values, magnitude = row(work.tile, i), splat(0)
+        magnitude = splat(0)
         for column in range(0, value_dim, LANES):
-            magnitude += absolute(load(values, column))
-        row_mean = total(magnitude) / value_dim
-        head_mean += row_mean
-        factor = _scalar_inverse(row_mean)
-        for column in range(0, value_dim, LANES):
-            store(column_scale, column, load(column_scale, column) + absolute(load(values, column)) * factor)
-    share = math.sqrt(head_mean / key_dim * COLUMN_SHARE) / key_dim
+            magnitude += absolute(load(row(work.tile, i), column))
+        sizes[i] = total(magnitude)
+    head_size = splat(0)
+    for start in range(0, key_dim, LANES):
+        row_mean = load(sizes, start) / value_dim
+        head_size += row_mean
+        store(sizes, start, inverse(row_mean))
+    share = math.sqrt(total(head_size) / key_dim * COLUMN_SHARE) / key_dim
     for column in range(0, value_dim, LANES):
-        store(column_scale, column, to_half(load(column_scale, column) * share))
+        profile = splat(0)
+        for i in range(key_dim):
+            profile += absolute(load(row(work.tile, i), column)) * sizes[i]
+        store(work.column_scale, column, to_half(profile * share))
+
+
+@inlined
+def _round_run(head: Head, work: Work, bits: int, factors: Pointer, overlaps: Pointer, norms: Pointer) -> None:
+    """Store the codes of one width's rows, and each row's two sums for its projection. `work.spare` holds `1 / c`."""
+    first, end, address = run_of(head, bits)
+    top = _top_code(bits)
+    zero = top / 2
+    for position in range(first, end):
+        i = head.order[position]
+        factor, overlap, norm = factors[i], splat(0), splat(0)
+        for column in range(0, head.value_dim, LANES):
+            x = load(row(work.tile, i), column)
+            codes = _nearest_codes(x * load(work.spare, column) * factor, zero, top)
+            store_codes(address, bits, head.words, column, codes)
+            basis = (codes - zero) * load(work.column_scale, column)
+            overlap += x * basis
+            norm += basis * basis
+        overlaps[i], norms[i] = total(overlap), total(norm)
+        address += bits // 2 * head.words
 
 
 @compiled
@@ -150,33 +174,28 @@ def fit_readout(head: Head, work: Work, updates: int) -> None:
     """`updates` is what `rebuild` returned, or 0 for a head that has no earlier fit."""
     key_dim, value_dim, spare = head.key_dim, head.value_dim, work.spare
     column_inverse, margin, factors, overlaps, norms = spare, row(spare, 1), row(spare, 2), row(spare, 3), row(spare, 4)
+    reach = row(spare, 5)
     quiet = updates > 0 and _is_quiet(head, work, updates, margin)
     if not quiet:
         _fit_columns(head, work)
     _invert(column_inverse, work.column_scale, value_dim)
 
     for i in range(key_dim):
-        if quiet and margin[i] > 0:
-            factors[i] = work.row_scale[i]
-        else:
-            peak = splat(0)
-            for column in range(0, value_dim, LANES):
-                peak = maximum(absolute(load(row(work.tile, i), column)) * load(column_inverse, column), peak)
-            factors[i] = largest(peak) / head.reach[i]
-    _invert(factors, factors, key_dim)
-
-    for position in range(key_dim):
-        i = head.order[position]
-        values, address, bits = row(work.tile, i), head.page + head.offset[i], head.bits[i]
-        zero, top, factor, overlap, norm = head.zero[i], _top_code(bits), factors[i], splat(0), splat(0)
+        peak = splat(0)
         for column in range(0, value_dim, LANES):
-            x = load(values, column)
-            codes = _nearest_codes(x * load(column_inverse, column) * factor, zero, top)
-            store_codes(address, bits, head.words, column, codes)
-            basis = (codes - zero) * load(work.column_scale, column)
-            overlap += x * basis
-            norm += basis * basis
-        overlaps[i], norms[i] = total(overlap), total(norm)
+            peak = maximum(absolute(load(row(work.tile, i), column)) * load(column_inverse, column), peak)
+        factors[i] = largest(peak)
+    read(reach, address_of(head.reach), FP32, key_dim, False)
+    for start in range(0, key_dim, LANES):
+        step = load(factors, start) / load(reach, start)
+        if quiet:
+            step = if_above(load(margin, start), 0, load(work.row_scale, start), step)
+        store(factors, start, inverse(step))
+
+    _round_run(head, work, 8, factors, overlaps, norms)
+    _round_run(head, work, 6, factors, overlaps, norms)
+    _round_run(head, work, 4, factors, overlaps, norms)
+    _round_run(head, work, 2, factors, overlaps, norms)
 
     for start in range(0, key_dim, LANES):
         decay = load(work.decay, start)

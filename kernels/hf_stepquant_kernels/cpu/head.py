@@ -6,20 +6,21 @@ from ..layout import (
     BITS,
     GROUP,
     HALF_MAX,
+    HEAD_FIELDS,
     IMPACT,
     MAX_HEAD_DIM,
     MAX_WINDOW,
     OFFSET,
     ORDER,
-    PIVOT,
     REACH,
     SPACING,
     TINY,
+    WIDTHS,
     ZERO,
     Spec,
 )
 from .job import FP16, FP32, INT8
-from .memory import load_codes, read
+from .memory import code_unit, load_codes, read
 from .simd import (
     LANES,
     Pointer,
@@ -56,6 +57,7 @@ class Head(NamedTuple):
     row_gate: int
     rotated: int
     groups: int
+    wider: Pointer
     bits: Pointer
     offset: Pointer
     order: Pointer
@@ -112,6 +114,7 @@ def carve(memory: Pointer) -> Work:
 def locate(spec: Spec, rows: int, levels: int, heads: int, page: int, index: int) -> Head:
     table = 4 * spec.key_dim
     rows, levels, slots = rows + 3 * index * table, levels + 4 * index * table, spec.window - 1
+    heads += 4 * HEAD_FIELDS * index
     key_head = index if spec.row_gate else index * spec.key_heads // spec.value_heads
     return Head(
         spec.key_dim,
@@ -120,7 +123,8 @@ def locate(spec: Spec, rows: int, levels: int, heads: int, page: int, index: int
         slots,
         spec.row_gate,
         spec.rotated,
-        int(ints_at(heads)[2 * index + 1]),
+        int(ints_at(heads)[1]),
+        ints_at(heads + 8),
         ints_at(rows + BITS * table),
         ints_at(rows + OFFSET * table),
         ints_at(rows + ORDER * table),
@@ -131,7 +135,7 @@ def locate(spec: Spec, rows: int, levels: int, heads: int, page: int, index: int
         ints_at(page + 4 * index),
         floats_at(page + spec.weight_offset + 4 * index * slots),
         page,
-        page + ints_at(heads)[2 * index],
+        page + ints_at(heads)[0],
         page + spec.decay_offset + index * (table if spec.row_gate else 4),
         page + spec.key_offset + 2 * key_head * slots * spec.key_dim,
         page + spec.update_offset + index * slots * spec.value_dim,
@@ -151,6 +155,21 @@ def to_half(x: Vector) -> Vector:
 @inlined
 def group_of(head: Head, column: int) -> int:
     return column // GROUP if head.groups > 1 else 0
+
+
+@inlined
+def run_of(head: Head, bits: int) -> tuple[int, int, int]:
+    """The rows of one width: their first and end positions in stored order, and the address of the first.
+
+    A loop over a run is inlined once for each width, so that its shifts and masks are constants.
+    """
+    first, end = int(head.wider[bits // 2]), int(head.wider[bits // 2 - 1])
+    return first, end, head.page + head.offset[head.order[first]] if first < end else 0
+
+
+@inlined
+def count_pivots(head: Head) -> int:
+    return head.wider[len(WIDTHS)]
 
 
 @inlined
@@ -206,6 +225,31 @@ def read_head(head: Head, work: Work) -> int:
     return pending
 
 
+@inlined
+def _decode_run(head: Head, work: Work, bits: int, column: int) -> None:
+    first, end, address = run_of(head, bits)
+    row_scale, column_scale = row(work.row_scale, group_of(head, column)), load(work.column_scale, column)
+    for position in range(first, end):
+        i = head.order[position]
+        levels = load_codes(address, bits, head.words, column) * code_unit(bits) - head.zero[i]
+        store(row(work.tile, i), column, levels * (row_scale[i] * head.spacing[i]) * column_scale)
+        address += bits // 2 * head.words
+
+
+@compiled
+def _add_updates(work: Work, updates: int, key_dim: int, value_dim: int) -> None:
+    """Two rows at a time, which fills the multipliers. The row past an odd last one is never read."""
+    for i in range(0, key_dim, 2):
+        for column in range(0, value_dim, LANES):
+            upper, lower = load(row(work.tile, i), column), load(row(work.tile, i + 1), column)
+            for slot in range(updates):
+                update = load(row(work.updates, slot), column)
+                upper += row(work.keys, slot)[i] * update
+                lower += row(work.keys, slot)[i + 1] * update
+            store(row(work.tile, i), column, upper)
+            store(row(work.tile, i + 1), column, lower)
+
+
 @compiled
 def rebuild(head: Head, work: Work, scratch: int) -> int:
     """Put the head's state in `work.tile`, advanced by the update at `scratch` unless that address is 0.
@@ -231,19 +275,15 @@ def rebuild(head: Head, work: Work, scratch: int) -> int:
         read(row(work.updates, pending), scratch + 8 * key_dim, FP32, value_dim, True)
         pending += 1
 
-    for position in range(key_dim):
+    for position in range(count_pivots(head)):
         i = head.order[position]
-        values, address, bits = row(work.tile, i), head.page + head.offset[i], head.bits[i]
-        if bits == PIVOT:
-            read(values, address, FP16, value_dim, True)
+        read(row(work.tile, i), head.page + head.offset[i], FP16, value_dim, True)
         for column in range(0, value_dim, LANES):
-            if bits == PIVOT:
-                x = load(values, column) * decay[i]
-            else:
-                scale = row(work.row_scale, group_of(head, column))[i] * head.spacing[i]
-                codes = load_codes(address, bits, head.words, column)
-                x = (codes - head.zero[i]) * scale * load(work.column_scale, column)
-            for slot in range(pending):
-                x += row(work.keys, slot)[i] * load(row(work.updates, slot), column)
-            store(values, column, x)
+            store(row(work.tile, i), column, load(row(work.tile, i), column) * decay[i])
+    for column in range(0, value_dim, LANES):
+        _decode_run(head, work, 8, column)
+        _decode_run(head, work, 6, column)
+        _decode_run(head, work, 4, column)
+        _decode_run(head, work, 2, column)
+    _add_updates(work, pending, key_dim, value_dim)
     return pending

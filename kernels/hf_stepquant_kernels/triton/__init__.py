@@ -12,7 +12,7 @@ from .advance import step_kernel
 from .rewrite import rewrite_kernel
 
 # Launch settings, which `scripts/gpu_check` sweeps.
-TUNING = {"step_warps": 1, "step_rows": 32, "flush_run": 16, "flush_values_per_thread": 64}
+TUNING = {"step_warps": 1, "step_rows": 16, "flush_run": 16, "flush_values_per_thread": 64}
 
 
 def obstacle(device: torch.device) -> str | None:

@@ -6,6 +6,7 @@ import triton.language as tl
 from .. import layout
 from .page import (
     GROUP,
+    HEAD_FIELDS,
     PIVOT,
     SPACING,
     ZERO,
@@ -85,8 +86,8 @@ def step_kernel(
     m_key, m_column = i_key < K, i_column < V
     p_page = p_pages + i_request * page_nbytes
     p_table, p_levels = p_table + i_head * 3 * K, p_levels + i_head * 4 * K
-    p_scales = typed(p_page + tl.load(p_heads + 2 * i_head) // ALIGN * ALIGN, tl.float16)
-    groups = tl.load(p_heads + 2 * i_head + 1)
+    p_scales = typed(p_page + tl.load(p_heads + HEAD_FIELDS * i_head) // ALIGN * ALIGN, tl.float16)
+    groups = tl.load(p_heads + HEAD_FIELDS * i_head + 1)
     p_count, p_decay, p_weights, p_keys, p_updates = locate_window(
         p_page, i_head, DECAY_AT, WEIGHTS_AT, KEYS_AT, UPDATES_AT, SHARERS, K, V, SLOTS, ROW_GATE
     )

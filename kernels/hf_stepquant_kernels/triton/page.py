@@ -11,6 +11,7 @@ from .. import layout
 
 PIVOT = tl.constexpr(layout.PIVOT)
 GROUP = tl.constexpr(layout.GROUP)
+HEAD_FIELDS = tl.constexpr(layout.HEAD_FIELDS)
 TINY = tl.constexpr(layout.TINY)
 BITS, OFFSET = tl.constexpr(layout.BITS), tl.constexpr(layout.OFFSET)
 ZERO, SPACING = tl.constexpr(layout.ZERO), tl.constexpr(layout.SPACING)

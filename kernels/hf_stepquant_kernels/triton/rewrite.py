@@ -6,6 +6,7 @@ import triton.language as tl
 from .. import layout
 from .fit import fit_columns, fit_paper, nearest_codes, project, to_half
 from .page import (
+    HEAD_FIELDS,
     IMPACT,
     PIVOT,
     REACH,
@@ -78,8 +79,8 @@ def rewrite_kernel(
     m_dense = m_row[:, None] & m_column[None, :]
     p_rows, b_bits = locate_rows(p_page, p_table + i_head * 3 * K, i_row, K, ALIGN)
     p_pivot, m_pivot = pivot_slots(p_rows, b_bits, V, BV)
-    p_scales = typed(p_page + tl.load(p_heads + 2 * i_head) // ALIGN * ALIGN, tl.float16)
-    groups = tl.load(p_heads + 2 * i_head + 1)
+    p_scales = typed(p_page + tl.load(p_heads + HEAD_FIELDS * i_head) // ALIGN * ALIGN, tl.float16)
+    groups = tl.load(p_heads + HEAD_FIELDS * i_head + 1)
     p_row_scale, m_row_scale = row_scale_slots(p_scales, groups, i_row, K, V, BG)
     p_column_scale, m_column_scale = p_scales + i_column[None, :], i_column[None, :] < tl.where(groups > 0, V, 0)
     p_levels += i_head * 4 * K + i_row

@@ -1,0 +1,204 @@
+"""One GPU check: `python -m gpu_checks.parts PART RESULTS_FILE`. Each yields its results, and raises if it fails."""
+
+import functools
+import itertools
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+
+import hf_stepquant as sq
+import hf_stepquant_kernels as kernels
+from hf_stepquant.benchmark import SHAPES, hardware, measure_model, measure_update
+from hf_stepquant.benchmark.models import random_model
+from hf_stepquant.benchmark.timing import graphed, race
+from hf_stepquant.benchmark.update import benchmark_plans, packed_contender
+from hf_stepquant.evaluation import decode, divergence
+from hf_stepquant.shape import StateShape
+from hf_stepquant_cli.demo import ASSETS, MODELS
+from hf_stepquant_kernels import METHODS, Geometry, Layout, Token
+from hf_stepquant_kernels import triton as backend
+from hf_stepquant_kernels.selftest import (
+    check_against_reference,
+    make_layout,
+    make_state,
+    make_token,
+    moved,
+    require_below,
+)
+
+SMALL = os.environ.get("TRITON_INTERPRET") == "1"
+DEVICE = torch.device("cpu" if SMALL else "cuda")
+Results = Iterator[Any]
+
+if SMALL:
+    TIMED = {
+        gate: StateShape(SHAPES[name].model_type, (0,), Geometry(gate, 1, 1, 64, 64))
+        for gate, name in [("gdn", "qwen3.8-27b"), ("kda", "kimi-linear-48b")]
+    }
+    GEOMETRIES = [shape.geometry for shape in TIMED.values()]
+else:
+    TIMED = {name: SHAPES[name] for name in ("qwen3.8-27b", "kimi-linear-48b")}
+    GEOMETRIES = [Geometry("gdn", 6, 2, 128, 128), Geometry("kda", 2, 2, 128, 128)]
+
+
+def identical(actual: torch.Tensor, expected: torch.Tensor) -> None:
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def cases(batch: int) -> Iterator[tuple[str, Layout, torch.Tensor, list[Token]]]:
+    """For each gate and method: a name, a layout, pages, and tokens for two windows."""
+    for geometry, method in itertools.product(GEOMETRIES, METHODS):
+        layout = make_layout(geometry, method).to(DEVICE)
+        pages = kernels.pack(make_state(geometry, batch).to(DEVICE), layout, "triton")
+        tokens = [moved(make_token(geometry, batch), DEVICE) for _ in range(2 * layout.spec.window)]
+        yield f"{geometry.gate} {method}", layout, pages, tokens
+
+
+def advance(pages: torch.Tensor, tokens: list[Token], layout: Layout) -> torch.Tensor:
+    scratch = kernels.new_scratch(pages, layout)
+    return torch.stack([kernels.decode(pages, scratch, token, layout, "triton") for token in tokens], dim=1)
+
+
+def kernels_in(dtype: torch.dtype) -> Results:
+    odd = (
+        [Geometry("gdn", 2, 2, 96, 192), Geometry("kda", 2, 2, 12, 20)] if dtype == torch.bfloat16 and not SMALL else []
+    )
+    for geometry, method in itertools.product(GEOMETRIES + odd, METHODS):
+        check_against_reference("triton", DEVICE, geometry, make_layout(geometry, method), dtype, batch=2)
+        yield f"{geometry}, {method}"
+
+
+def races() -> Results:
+    """The same work again and again, on enough programs to fill the GPU, must give the same bytes."""
+    for name, layout, pages, tokens in cases(batch=1 if SMALL else 512):
+        expected = advance(first := pages.clone(), tokens, layout)
+        for _ in range(1 if SMALL else 50):
+            identical(advance(again := pages.clone(), tokens, layout), expected)
+            identical(again, first)
+        yield name
+
+
+def large_state() -> Results:
+    """Past 2³¹ values and 2³¹ bytes of pages, the last request must equal the first."""
+    geometry = GEOMETRIES[0]
+    layout = make_layout(geometry, "readout", widths=[8]).to(DEVICE)
+    batch = 2 if SMALL else 2**31 // geometry.values + 8
+    pages = kernels.pack(make_state(geometry, 1).to(DEVICE).expand(batch, -1, -1, -1), layout, "triton")
+    tokens = [moved(make_token(geometry, 1), DEVICE) for _ in range(layout.spec.window + 1)]
+    outputs = advance(pages, [Token(*(x.expand(batch, *x.shape[1:]) for x in token)) for token in tokens], layout)
+    for tensor in (pages, outputs, kernels.unpack(pages, layout, "triton")):
+        identical(tensor[-1], tensor[0])
+    yield {"values": batch * geometry.values}
+
+
+def graph() -> Results:
+    """One captured step, replayed across flushes, must equal eager steps."""
+    for name, layout, pages, tokens in cases(batch=2):
+        captured, inputs = pages.clone(), Token(*(x.clone() for x in tokens[0]))
+        scratch = kernels.new_scratch(pages, layout)
+        replay = graphed(functools.partial(kernels.decode, captured, scratch, inputs, layout, "triton"), DEVICE)
+        captured.copy_(pages)
+        for token in tokens:
+            for target, source in zip(inputs, token, strict=True):
+                target.copy_(source)
+            replay()
+        advance(pages, tokens, layout)
+        identical(captured, pages)
+        yield name
+
+
+def demo_plans() -> Iterator[tuple[str, Any, torch.Tensor, sq.QuantPlan]]:
+    for name, method in itertools.product(MODELS, METHODS):
+        model = AutoModelForCausalLM.from_pretrained(ASSETS / name, device_map=DEVICE)
+        text = (ASSETS / "heldout.txt").read_text("utf-8")
+        token_ids = AutoTokenizer.from_pretrained(ASSETS / name)(text, return_tensors="pt").input_ids.to(DEVICE)
+        plan = sq.calibrate(model, token_ids[:, -64 if SMALL else -512 :], method=method)
+        yield f"{name} {method}", model, token_ids[:, :64], plan
+
+
+def generated(model: Any, prompt: torch.Tensor, **cache_config: Any) -> torch.Tensor:
+    tokens, options = 3 if SMALL else 128, {"backend": "triton", **cache_config}
+    return model.generate(
+        prompt, min_new_tokens=tokens, max_new_tokens=tokens, cache_implementation="stepquant", cache_config=options
+    )
+
+
+def generate() -> Results:
+    """On its own generated text, Triton must stay as near the FP32 state as the reference does."""
+    for name, model, prompt, plan in demo_plans():
+        token_ids, kl = generated(model, prompt, plan=plan), {}
+        exact = decode(model, token_ids, DynamicCache(config=model.config), prompt.shape[1])
+        for kind in ("triton", "reference"):
+            cache = sq.StepQuantRecurrentCache(model.config, plan, backend=kind)
+            kl[kind] = float(divergence(exact, decode(model, token_ids, cache, prompt.shape[1])).mean())
+        yield {"case": name, "kl": kl}
+        require_below("the KL on Triton", kl["triton"], 3 * kl["reference"])  # Short runs of two roundings vary.
+
+
+def side_stream() -> Results:
+    """The options that use a second stream must change no token."""
+    if SMALL:
+        yield "skipped"
+        return
+    for name, model, prompt, plan in demo_plans():
+        expected = generated(model, prompt.expand(64, -1), plan=plan)
+        for option in ("side_stream", "side_stream", "offloading"):
+            identical(generated(model, prompt.expand(64, -1), plan=plan, **{option: True}), expected)
+        yield name
+
+
+def sweep() -> Results:
+    """The default method's time under other launch settings, changed one at a time."""
+    changes: list[dict[str, int]] = [{}, {"step_rows": 32}]
+    if not SMALL:
+        changes += [
+            {"step_warps": 2},
+            {"step_warps": 4, "step_rows": 128},
+            {"flush_values_per_thread": 32},
+            {"flush_run": 4},
+        ]
+    defaults = dict(backend.TUNING)
+    for change, (name, shape) in itertools.product(changes, TIMED.items()):
+        backend.TUNING.update({**defaults, **change})
+        state, plan = make_state(shape.geometry, 1 if SMALL else 128).to(DEVICE), benchmark_plans(shape, 6)["readout"]
+        timing = race({name: packed_contender(plan, state, 1 if SMALL else 2**28, "triton")}, DEVICE, 2 if SMALL else 9)
+        yield {"geometry": name, **backend.TUNING, "microseconds": 1e6 * timing[name].seconds}
+
+
+def update_speed() -> Results:
+    yield hardware(DEVICE)
+    options: dict[str, Any] = {"least_nbytes": 1, "rounds": 2} if SMALL else {"least_nbytes": 2**28}
+    for batch, (name, shape) in itertools.product([1] if SMALL else [128, 512, 32, 8, 1], TIMED.items()):
+        for row in measure_update(shape, [batch], DEVICE, backend="triton", **options):
+            yield {"geometry": name, **row}
+
+
+def model_speed() -> Results:
+    if not SMALL:
+        yield from measure_model(random_model(DEVICE, torch.bfloat16), [1, 8, 32, 128], backend="triton")
+        return
+    sizes = {"vocab_size": 64, "num_hidden_layers": 4, "linear_num_key_heads": 1, "linear_num_value_heads": 1}
+    model = random_model(DEVICE, torch.float32, **sizes)
+    yield from measure_model(model, [1], bits=3, prefill_length=8, rounds=2, backend="triton")
+
+
+PARTS: dict[str, Callable[[], Results]] = {
+    "kernels_fp32": functools.partial(kernels_in, torch.float32),
+    "kernels_bf16": functools.partial(kernels_in, torch.bfloat16),
+    "kernels_fp16": functools.partial(kernels_in, torch.float16),
+    **{f.__name__: f for f in (generate, races, large_state, graph, side_stream, sweep, update_speed, model_speed)},
+}
+
+if __name__ == "__main__":
+    if not SMALL and not torch.cuda.is_available():
+        sys.exit("There is no CUDA device here. --interpret tries the checks' logic without one.")
+    torch.manual_seed(0)
+    torch.set_num_threads(1 if SMALL else 2)
+    with open(sys.argv[2], "w") as file:
+        for result in PARTS[sys.argv[1]]():
+            print(json.dumps(result), file=file, flush=True)
