@@ -39,9 +39,9 @@ def _setting(name: str, default: float) -> Tensor:
     return torch.tensor([float(case.get(name, default)) for case in CASES.values()]).view(-1, 1, 1)
 
 
-def sequence(gate: str, generator: torch.Generator) -> tuple[Tensor, Iterator[Token]]:
+def sequence(gate: str, heads: int, generator: torch.Generator) -> tuple[Tensor, Iterator[Token]]:
     """The first state of every case, and their tokens without end."""
-    shape = (len(CASES), 1, DIM)
+    shape = (len(CASES), heads, DIM)
     spike = torch.where(torch.arange(DIM) == 5, _setting("outlier", 1), 1)
     value_scale, one_key = spike * _setting("magnitude", 1), _setting("one_key", 0) > 0
     log_decay, beta = _setting("log_decay", torch.nan), _setting("beta", torch.nan)[..., 0]
@@ -63,14 +63,16 @@ def sequence(gate: str, generator: torch.Generator) -> tuple[Tensor, Iterator[To
     return state, tokens()
 
 
-def relative_errors(gate: str, budgets: Sequence[float], steps: int, backend: str, samples: int = 64) -> Tensor:
+def relative_errors(
+    gate: str, budgets: Sequence[float], steps: int, backend: str, samples: int = 64, heads: int = 1
+) -> Tensor:
     """`[budgets, cases, 1 + samples]`: ‖packed − exact‖ / ‖exact‖ after the first packing, then at even intervals.
 
     Where a state only shrinks, the norm below the line is held at 1e-7 a value, the least that the format promises.
     """
-    statistics = synthetic_statistics(StateShape("synthetic", (0,), Geometry(gate, 1, 1, DIM, DIM)), "readout")
+    statistics = synthetic_statistics(StateShape("synthetic", (0,), Geometry(gate, heads, heads, DIM, DIM)), "readout")
     layouts = [statistics.plan(bits)._layout(0, torch.device("cpu")) for bits in budgets]
-    exact, tokens = sequence(gate, torch.Generator().manual_seed(0))
+    exact, tokens = sequence(gate, heads, torch.Generator().manual_seed(0))
     packed = [(kernels.pack(exact, layout, backend), layout) for layout in layouts]
     scratch = kernels.new_scratch(*packed[0])
 
@@ -81,7 +83,7 @@ def relative_errors(gate: str, budgets: Sequence[float], steps: int, backend: st
     history = [errors()]
     for step, token in zip(range(1, steps + 1), tokens, strict=False):
         key = kernels.normalize(token.key)[..., None]
-        exact *= token.log_decay.exp().view(len(CASES), 1, -1, 1)
+        exact *= token.log_decay.exp().view(len(CASES), heads, -1, 1)
         exact.addcmul_(key, token.beta[..., None, None] * (token.value[..., None, :] - key.mT @ exact))
         for pages, layout in packed:
             kernels.decode(pages, scratch, token, layout, backend)

@@ -18,6 +18,8 @@ from .prefill import Prefills, RowErrors
 
 MIN_BITS, MAX_BITS = 3, 10
 WINDOWS = (1, 2, 3, 4, 6, 8, 12, 16)
+# A page with no window has no FP32 decay, so a quiet head loses a slow one. It is chosen only if twice as good.
+_WINDOWLESS_GAIN = 0.5
 PROBES = 16
 # Layers wait, up to this many bytes of their inputs, so that one backward sweep serves them all.
 _WAITING_NBYTES = 2**30
@@ -115,6 +117,12 @@ def allocate(
     for size in WINDOWS if window is None else (window,):
         if (steps := _spare_steps(shape, bits, size)) >= 0:
             choices = allocate_by_multiplier(costs, steps)
-            options.append((float(costs.gather(1, choices[:, None]).sum()) / size, size, choices))
+            options.append(
+                (
+                    float(costs.gather(1, choices[:, None]).sum()) / (size if size > 1 else _WINDOWLESS_GAIN),
+                    size,
+                    choices,
+                )
+            )
     _, window, choices = min(options, key=lambda option: option[:2])
     return (WIDTHS[0] + 2 * choices).view(shape.row_shape), window

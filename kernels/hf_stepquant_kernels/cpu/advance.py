@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..layout import NORM_EPS
 from .head import Head, Work, add_scaled, count_pivots, dot, fill, inverse, multiply, read_head, rotate, row, run_of
 from .job import FP16, FP32, INT8
-from .memory import code_unit, load_codes, read, write
+from .memory import load_codes, read, write
 from .simd import (
     LANES,
     Pointer,
@@ -64,7 +64,7 @@ def _sum_run(
 ) -> tuple[Vector, Vector]:
     """Add 32 columns of one width's rows to both sums, with the coefficients in the two rows of `factors`."""
     first, end, address = run_of(head, bits)
-    key_sum, query_sum = sums[0] / code_unit(bits), sums[1] / code_unit(bits)
+    key_sum, query_sum = sums
     for position in range(first, end):
         i = head.order[position]
         codes = load_codes(address, bits, head.words, column)
@@ -73,7 +73,7 @@ def _sum_run(
         address += bits // 2 * head.words
         # Going down columns defeats the processor's own prefetcher, so fetch what follows this head, in order.
         prefetch(head.scales + head.key_dim * (head.value_dim // 2 + column) + LANES * position)
-    return key_sum * code_unit(bits), query_sum * code_unit(bits)
+    return key_sum, query_sum
 
 
 @compiled

@@ -20,7 +20,7 @@ from ..layout import (
     Spec,
 )
 from .job import FP16, FP32, INT8
-from .memory import code_unit, load_codes, read
+from .memory import load_codes, read
 from .simd import (
     LANES,
     Pointer,
@@ -231,7 +231,7 @@ def _decode_run(head: Head, work: Work, bits: int, column: int) -> None:
     row_scale, column_scale = row(work.row_scale, group_of(head, column)), load(work.column_scale, column)
     for position in range(first, end):
         i = head.order[position]
-        levels = load_codes(address, bits, head.words, column) * code_unit(bits) - head.zero[i]
+        levels = load_codes(address, bits, head.words, column) - head.zero[i]
         store(row(work.tile, i), column, levels * (row_scale[i] * head.spacing[i]) * column_scale)
         address += bits // 2 * head.words
 

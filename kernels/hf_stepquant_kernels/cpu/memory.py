@@ -139,34 +139,16 @@ def _code_shifts(width: int) -> ir.Value:
     return _INTEGERS([lane // WORDS * width for lane in range(LANES)])
 
 
-def _kept_shifts(width: int) -> list[int]:
-    """The bit at which each lane's code stays. An 8-bit code stays where it is in its plane."""
-    return [lane // WORDS * width % (16 if width == 8 else 32) for lane in range(LANES)]
-
-
-@primitive(VECTOR, types.int64)
-def code_unit(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
-    """The power of two that turns each lane of `load_codes` into its code."""
-    result = cgutils.alloca_once(builder, FLOATS)
-    for width, _ in _cases(builder, bits, _PLANES):
-        builder.store(FLOATS([2.0**-shift for shift in _kept_shifts(width)]), result)
-    return builder.load(result)
-
-
 @primitive(VECTOR, types.int64, types.int64, types.int64, types.int64)
 def load_codes(builder: ir.IRBuilder, row: ir.Value, bits: ir.Value, words: ir.Value, column: ir.Value) -> ir.Value:
-    """The 32 codes from `column` on, of the `bits`-wide row at address `row`, in lane order.
-
-    They are masked but not shifted down, which saves an instruction: multiply by `code_unit`.
-    """
+    """The 32 codes from `column` on, of the `bits`-wide row at address `row`, in lane order."""
     result = cgutils.alloca_once(builder, FLOATS)
     for width, elements in _cases(builder, bits, _PLANES):
         word = _WORDS(0)
         for shift, *plane in _planes(builder, row, words, column, elements):
             word = builder.or_(word, builder.shl(builder.zext(_transfer(builder, *plane), _WORDS), shift))
-        kept = _INTEGERS(_kept_shifts(width))
-        codes = builder.lshr(shuffle(builder, word, list(range(WORDS)) * 4), builder.sub(_code_shifts(width), kept))
-        builder.store(builder.sitofp(builder.and_(codes, builder.shl(_INTEGERS(2**width - 1), kept)), FLOATS), result)
+        codes = builder.lshr(shuffle(builder, word, list(range(WORDS)) * 4), _code_shifts(width))
+        builder.store(builder.sitofp(builder.and_(codes, _INTEGERS(2**width - 1)), FLOATS), result)
     return builder.load(result)
 
 
