@@ -3,13 +3,14 @@
 from . import seam
 from .calibration import Statistics, calibrate, collect_statistics
 from .plan import QuantPlan
-from .seam import StepQuantRecurrentCache, attach, get_plan
+from .seam import StepQuantRecurrentCache, attach, attach_to_folder, get_plan
 
 __all__ = [
     "QuantPlan",
     "Statistics",
     "StepQuantRecurrentCache",
     "attach",
+    "attach_to_folder",
     "calibrate",
     "collect_statistics",
     "get_plan",

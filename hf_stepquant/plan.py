@@ -4,17 +4,20 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 import torch
+from huggingface_hub import CommitInfo
 from torch import Tensor
 
 from hf_stepquant_kernels import Layout, build_layout
 
+from .card import update_card
+from .hub import push_plan
 from .shape import StateShape
 from .tensor_file import TensorFile
 
@@ -47,7 +50,10 @@ class QuantPlan:
     window: int
     _layouts: dict[int, Layout]
     _calibration: str
-    _on_device: dict[tuple[int, torch.device], Layout] = field(default_factory=dict)
+    _evaluation: str = "{}"
+    # `[2, layers, value heads, key dim]`: each row's lifetime, and its squared error at 4 bits. Only plots read it.
+    _profile: Tensor | None = None
+    _on_device: dict[tuple[int, torch.device, tuple[int, int]], Layout] = field(default_factory=dict)
 
     @classmethod
     def build(
@@ -59,6 +65,7 @@ class QuantPlan:
         method: str,
         window: int = 1,
         calibration: Mapping[str, Any] | None = None,
+        profile: Tensor | None = None,
     ) -> "QuantPlan":
         """A plan from `[delta-rule layers, value heads, key dim]` widths and impacts."""
         impacts = [None] * len(bits) if impact is None else impact
@@ -66,7 +73,9 @@ class QuantPlan:
             index: build_layout(shape.geometry, layer_bits, layer_impact, method=method, window=window)
             for index, layer_bits, layer_impact in zip(shape.layers, bits, impacts, strict=True)
         }
-        return cls(shape, method, window, layouts, json.dumps(dict(calibration or {})))
+        if profile is not None and (profile.shape != (2, *shape.row_shape) or not profile.float().isfinite().all()):
+            raise ValueError(f"the profile must be finite and of shape {(2, *shape.row_shape)}")
+        return cls(shape, method, window, layouts, json.dumps(dict(calibration or {})), _profile=profile)
 
     @property
     def layers(self) -> Mapping[int, LayerPlan]:
@@ -77,6 +86,15 @@ class QuantPlan:
     def calibration(self) -> dict[str, Any]:
         """The settings that the plan was calibrated with."""
         return json.loads(self._calibration)
+
+    @property
+    def evaluation(self) -> dict[str, Any]:
+        """The results recorded with the plan, which its card shows."""
+        return json.loads(self._evaluation)
+
+    def with_evaluation(self, results: Mapping[str, Any]) -> "QuantPlan":
+        """The same plan, with `results` added to its record. They must be fit for JSON."""
+        return replace(self, _evaluation=json.dumps({**self.evaluation, **results}))
 
     @property
     def nbytes_per_request(self) -> int:
@@ -97,11 +115,17 @@ class QuantPlan:
             digest.update(tensor.numpy().tobytes())
         return digest.hexdigest()
 
-    def _layout(self, layer_idx: int, device: torch.device) -> Layout:
-        """A layer's tables on `device`, shared by every cache that uses this plan."""
-        if (layer_idx, device) not in self._on_device:
-            self._on_device[layer_idx, device] = self._layouts[layer_idx].to(device)
-        return self._on_device[layer_idx, device]
+    def _layout(self, layer_idx: int, device: torch.device, share: tuple[int, int] = (0, 1)) -> Layout:
+        """A layer's tables on `device`, for every cache that uses this plan. `share` is one of n runs of heads."""
+        if (layer_idx, device, share) not in self._on_device:
+            layout, (part, parts) = self._layouts[layer_idx], share
+            if parts > 1:
+                bits, impact = (table.chunk(parts)[part] for table in (layout.bits, layout.impact))
+                geometry = self.shape.geometry
+                geometry = replace(geometry, value_heads=len(bits), key_heads=max(geometry.key_heads // parts, 1))
+                layout = build_layout(geometry, bits, impact, method=self.method, window=self.window)
+            self._on_device[layer_idx, device, share] = layout.to(device)
+        return self._on_device[layer_idx, device, share]
 
     def _tensors(self) -> dict[str, Tensor]:
         tensors = {}
@@ -109,10 +133,37 @@ class QuantPlan:
             tensors[f"layers.{index}.bits"], tensors[f"layers.{index}.impact"] = layer.bits.byte(), layer.impact
         return tensors
 
-    def save_pretrained(self, folder: str | os.PathLike[str]) -> Path:
-        """Write `stepquant/plan.safetensors` under `folder`, and return its path."""
+    def _write(self, folder: str | os.PathLike[str]) -> Path:
+        tensors = self._tensors()
         settings = {"method": self.method, "window": str(self.window), "calibration": self._calibration}
-        return PLAN_FILE.write(folder, self._tensors(), {**self.shape.to_metadata(), **settings})
+        if self._profile is not None:
+            tensors["profile"], settings["has_profile"] = self._profile.float().contiguous(), "true"
+        return PLAN_FILE.write(
+            folder, tensors, {**self.shape.to_metadata(), **settings, "evaluation": self._evaluation}
+        )
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> Path:
+        """Write `stepquant/plan.safetensors` under `folder`, describe it in the folder's card, and return its path."""
+        path = self._write(folder)
+        update_card(Path(folder), self, plan_source="path/to/this/folder")
+        return path
+
+    def push_to_hub(
+        self,
+        repo_id: str,
+        *,
+        base_model: str | None = None,
+        private: bool | None = None,
+        token: bool | str | None = None,
+        revision: str | None = None,
+        create_pr: bool = False,
+        commit_message: str = "Upload STEPQuant plan",
+    ) -> CommitInfo:
+        """Publish the plan and its card in one commit, without the model.
+
+        `base_model` is the Hub id for the card to name. By default, the model that the plan was calibrated on.
+        """
+        return push_plan(self, repo_id, base_model, private, token, revision, create_pr, commit_message)
 
     @classmethod
     def from_pretrained(cls, source: str | os.PathLike[str], **hub_options: Any) -> "QuantPlan":
@@ -132,14 +183,16 @@ class QuantPlan:
                 raise ValueError(f"each layer's {name} must be {dtype} of shape {shape.row_shape[1:]}")
             return torch.stack(tensors)
 
-        return cls.build(
+        plan = cls.build(
             shape,
             stacked("bits", torch.uint8),
             stacked("impact", torch.float32),
             method=metadata["method"],
             window=int(metadata["window"]),
             calibration=json.loads(metadata["calibration"]),
+            profile=get_tensor("profile") if "has_profile" in metadata else None,
         )
+        return plan.with_evaluation(json.loads(metadata.get("evaluation", "{}")))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, QuantPlan) and self.digest == other.digest

@@ -9,6 +9,11 @@ from torch import Tensor
 import hf_stepquant_kernels as kernels
 from hf_stepquant_kernels import Layout, Token
 
+_BYPASSED = (
+    "Code that hf_stepquant does not intercept took a packed state for a tensor ({use}). Load the model without remote "
+    "code, and without a kernel that replaces whole layers. cache.dense_state(layer_idx) gives a tensor to read."
+)
+
 
 class Workspace:
     """What the layers of one cache share: the choice of backend, scratch, and the side stream if it is used."""
@@ -106,6 +111,13 @@ class PackedState:
     def to(self, dtype: torch.dtype) -> "PackedState":
         """KDA layers ask for their state in FP32, which is what this one unpacks to."""
         return self
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(_BYPASSED.format(use=f".{name}"))
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise RuntimeError(_BYPASSED.format(use=function.__name__))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PackedState, (self.pages, self.layout, self.workspace, self.preserve)

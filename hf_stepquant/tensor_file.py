@@ -1,7 +1,6 @@
 """The safetensors files of this package: finding them, writing them atomically, and refusing bad ones."""
 
 import os
-import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,11 +11,18 @@ import safetensors.torch
 from torch import Tensor
 from transformers.utils import cached_file
 
+from .files import replace_file
+
 # A subfolder, because some loaders take every *.safetensors beside the weights for a shard.
 FOLDER = "stepquant"
 MAX_NBYTES = 512 * 2**20
+MAX_HEADER_NBYTES = 2**20
 
 Parsed = TypeVar("Parsed")
+
+
+def _header_nbytes(content: bytes) -> int:
+    return int.from_bytes(content[:8], "little")
 
 
 @dataclass(frozen=True)
@@ -36,7 +42,9 @@ class TensorFile:
             return Path(source)
         try:
             return Path(str(cached_file(source, self.name, **hub_options)))
-        except OSError as error:
+        except (
+            Exception
+        ) as error:  # The Hub client lets its HTTP library's errors through, and versions differ in that.
             cause = "the folder has no such file" if os.path.isdir(source) else error
             raise FileNotFoundError(f"Could not get {self.name} from '{source}': {cause}") from error
 
@@ -44,16 +52,9 @@ class TensorFile:
         header = {"format": f"hf_stepquant.{self.kind}", "format_version": str(self.version), **metadata}
         content = safetensors.torch.save(tensors, header)
         path = Path(folder, self.name)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
-        try:
-            with temporary.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            temporary.replace(path)
-        finally:
-            temporary.unlink(missing_ok=True)
+        if _header_nbytes(content) > MAX_HEADER_NBYTES:
+            raise ValueError(f"The {self.kind}'s metadata passes the limit of 1 MiB. Record less with it.")
+        replace_file(path, content)
         return path
 
     def read(self, path: Path, parse: Callable[[Callable[[str], Tensor], dict[str, str]], Parsed]) -> Parsed:
@@ -62,6 +63,9 @@ class TensorFile:
         foreign = f"{path} is not an hf_stepquant {self.kind} file"
         if path.stat().st_size > MAX_NBYTES:
             raise ValueError(f"{foreign}: it is larger than the limit of {MAX_NBYTES >> 20} MiB. {mend}")
+        with path.open("rb") as start:
+            if MAX_HEADER_NBYTES < _header_nbytes(start.read(8)) < path.stat().st_size:
+                raise ValueError(f"{foreign}: its header is larger than the limit of 1 MiB. {mend}")
         try:
             with safetensors.safe_open(path, "pt") as file:
                 metadata = file.metadata() or {}

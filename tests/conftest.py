@@ -1,9 +1,15 @@
 import os
+import socket
+import threading
 
 import pytest
 import torch
 from hypothesis import settings
 
+from .hub_server import Hub
+
+# No test reaches the real Hub. The `hub` fixture serves one on loopback.
+os.environ["HF_HUB_OFFLINE"] = "1"
 # Triton reads this when it is first imported.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -22,3 +28,27 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def unused_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with Hub() as server:
+        for name, value in {
+            "constants.ENDPOINT": server.url,
+            "constants.HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "constants.HF_HUB_OFFLINE": False,
+            "constants.HF_HUB_CACHE": str(tmp_path / "hub-cache"),
+            "constants.HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "hf_api.api.endpoint": server.url,
+        }.items():
+            monkeypatch.setattr(f"huggingface_hub.{name}", value)
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()

@@ -94,3 +94,15 @@ def test_a_huge_file_is_refused_unread(tmp_path):
         file.truncate(2**30)
     with pytest.raises(ValueError, match="larger than the limit"):
         sq.QuantPlan.from_pretrained(tmp_path / "huge")
+
+
+def test_a_huge_header_is_refused_unread(tmp_path):
+    safetensors.torch.save_file({}, tmp_path / "huge", {"geometry": "[" * 2**21})
+    with pytest.raises(ValueError, match="header is larger than the limit"):
+        sq.QuantPlan.from_pretrained(tmp_path / "huge")
+
+
+def test_a_plan_that_could_not_be_read_back_is_not_written(tmp_path):
+    with pytest.raises(ValueError, match="limit of 1 MiB"):
+        sq.QuantPlan.from_pretrained(PLAN).with_evaluation({"log": "x" * 2**20}).save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())

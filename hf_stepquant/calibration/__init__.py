@@ -1,9 +1,10 @@
 """From a model and some text to a plan."""
 
+from pathlib import Path
 from typing import Any
 
 from ..plan import QuantPlan
-from ..seam import state_shape
+from ..seam import check_layers, state_shape
 from . import paper, readout
 from .data import load_samples
 from .prefill import Prefills
@@ -67,9 +68,12 @@ def collect_statistics(
 ) -> Statistics:
     """The part of `calibrate` that runs the model. `Statistics.plan` then gives a plan for any budget."""
     shape = state_shape(model.config)
+    check_layers(model, shape)
     pivots = pivot_count(shape, method, pivots)
     token_ids, source = load_samples(model, data, tokenizer, num_samples, seq_len, seed)
     prefills = Prefills(model, shape, token_ids, seed)
     measured = paper.measure(prefills, pivots) if method == "paper" else readout.measure(prefills)
     settings = {"data": source, "num_samples": len(token_ids), "seq_len": token_ids.shape[1], "seed": seed}
+    if name := model.name_or_path:  # Cards are published, so a folder's path is left out.
+        settings["base_model"] = Path(name).resolve().name if Path(name).is_dir() else name
     return Statistics(shape, method, {**settings, "pivots": pivots}, **measured)

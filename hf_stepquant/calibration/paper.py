@@ -64,7 +64,8 @@ def _measure_gates(prefills: Prefills) -> tuple[Tensor, Tensor]:
 
     for sample in prefills.samples("row impact"):
         prefills.run(sample, visit, states=False)
-    return energy / len(prefills.token_ids), log_retention / len(prefills.token_ids)
+    samples = len(prefills.token_ids)
+    return prefills.team.total(energy) / samples, prefills.team.total(log_retention) / samples
 
 
 def _measure_errors(prefills: Prefills, purpose: str, widths: Sequence[int], impact: Tensor, floor: Tensor) -> Tensor:
@@ -72,7 +73,7 @@ def _measure_errors(prefills: Prefills, purpose: str, widths: Sequence[int], imp
     for sample in prefills.samples(purpose):
         if prefills.stops[sample]:
             prefills.run(sample, errors.add, states=True)
-    return errors.mean
+    return errors.mean()
 
 
 def _largest(values: Tensor, count: int) -> Tensor:

@@ -16,6 +16,7 @@ from hf_stepquant_kernels import Layout, build_layout, round_trip
 
 from ..seam import Trace, trace_layers
 from ..shape import StateShape
+from .team import Team
 
 MAX_STATES = 64
 # States are sampled at multiples of the prefill functions' chunk, so that stopping there wastes no work.
@@ -25,6 +26,7 @@ _CHUNK = 64
 class Prefills:
     def __init__(self, model: Any, shape: StateShape, token_ids: Tensor, seed: int) -> None:
         self.model, self.shape, self.token_ids, self.seed = model, shape, token_ids, seed
+        self.team = Team(model)
         samples, length = token_ids.shape
         stride = min(_CHUNK, max(length // 4, 1))
         places = [(sample, stop) for sample in range(samples) for stop in range(stride, length + 1, stride)]
@@ -34,7 +36,9 @@ class Prefills:
         self.num_states = min(len(places), MAX_STATES)
 
     def samples(self, purpose: str) -> Iterator[int]:
-        return iter(tqdm(range(len(self.token_ids)), desc=f"Calibrating: {purpose}", unit="sample"))
+        """This process's samples. `team.total` turns a sum over them into the sum over all."""
+        mine = range(self.team.rank, len(self.token_ids), self.team.size)
+        return iter(mine if self.team.rank else tqdm(mine, desc=f"Calibrating: {purpose}", unit="sample"))
 
     def run(self, sample: int, visit: Callable[[Trace], None], *, states: bool) -> None:
         def visit_if_finite(trace: Trace) -> None:
@@ -67,7 +71,10 @@ class RowErrors:
         """`floor` gives some rows a least width, which is how pivots stay out of the fit."""
         self._prefills, self._method, self._widths, self._impact = prefills, method, widths, impact
         self._floor = prefills.zeros().long() if floor is None else floor
-        self.mean = prefills.zeros(len(widths))
+        self._mine = prefills.zeros(len(widths))
+
+    def mean(self) -> Tensor:
+        return self._prefills.team.total(self._mine) / self._prefills.num_states
 
     def _layout(self, layer: int, width: int) -> Layout:
         impact = None if self._impact is None else self._impact[layer]
@@ -78,4 +85,4 @@ class RowErrors:
         for position, width in enumerate(self._widths if trace.states else ()):
             layout = self._layout(trace.layer, width).to(trace.output.device)
             errors = sum((round_trip(state, layout) - state)[0].square().mean(-1) for state in trace.states)
-            self.mean[trace.layer, ..., position] += torch.as_tensor(errors).cpu().double() / self._prefills.num_states
+            self._mine[trace.layer, ..., position] += torch.as_tensor(errors).cpu()

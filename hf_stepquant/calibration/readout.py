@@ -52,9 +52,9 @@ def measure(prefills: Prefills) -> dict[str, Tensor]:
         prefills.run(sample, visit, states=True)
         sweep()
     return {
-        "impact": (weight / samples).clamp(1e-30, 1e30).float(),
-        "lifetime": lifetime(log_retention / samples),
-        "distortion": errors.mean,
+        "impact": (prefills.team.total(weight) / samples).clamp(1e-30, 1e30).float(),
+        "lifetime": lifetime(prefills.team.total(log_retention) / samples),
+        "distortion": errors.mean(),
         "pivot_rows": prefills.zeros().bool(),
     }
 

@@ -52,7 +52,10 @@ class Statistics:
         else:
             widths, window = readout.allocate(shape, bits, window, self.impact, self.distortion)
         settings = {**self.settings, "bits": float(bits)}
-        return QuantPlan.build(shape, widths, self.impact, method=self.method, window=window, calibration=settings)
+        profile = torch.stack([self.lifetime, self.distortion[..., WIDTHS.index(4)]]).clamp(max=1e30).float()
+        return QuantPlan.build(
+            shape, widths, self.impact, method=self.method, window=window, calibration=settings, profile=profile
+        )
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> Path:
         """Write `stepquant/statistics.safetensors` under `folder`, and return its path."""

@@ -2,9 +2,12 @@
 
 from . import generation, saving
 from .binding import attach, get_plan
-from .cache import StepQuantRecurrentCache
+from .bypass import check_layers
+from .cache import StepQuantRecurrentCache, resolve_plan
 from .families import state_shape
 from .recurrence import stock_step
+from .saving import attach_to_folder
+from .sharding import is_whole
 from .simulation import SimulatedCache, cache_argument
 from .tracing import Trace, trace_layers
 
@@ -13,9 +16,13 @@ __all__ = [
     "StepQuantRecurrentCache",
     "Trace",
     "attach",
+    "attach_to_folder",
     "cache_argument",
+    "check_layers",
     "get_plan",
     "install",
+    "is_whole",
+    "resolve_plan",
     "state_shape",
     "stock_step",
     "trace_layers",

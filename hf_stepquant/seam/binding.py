@@ -29,11 +29,15 @@ def attach(model: Any, plan: QuantPlan | None) -> None:
     refresh_marker(model)
 
 
+def marker_for(plan: QuantPlan) -> dict[str, str]:
+    return {"plan": PLAN_FILE.name, "digest": plan.digest}
+
+
 def refresh_marker(model: Any) -> None:
     """Make the config name the attached plan. Another model that shares the config may have changed it."""
     if (plan := vars(model).get(_PLAN)) is not None:
         _attached[id(plan)] = plan
-        setattr(text_config(model.config), MARKER, {"plan": PLAN_FILE.name, "digest": plan.digest})
+        setattr(text_config(model.config), MARKER, marker_for(plan))
     elif _PLAN in vars(model):
         vars(text_config(model.config)).pop(MARKER, None)
 
@@ -54,6 +58,11 @@ def get_plan(model: Any) -> QuantPlan | None:
     return vars(model).get(_PLAN)
 
 
+def attached_plan(model: Any) -> QuantPlan | None:
+    """The plan that the model holds now. Unlike `get_plan`, this loads nothing."""
+    return vars(model).get(_PLAN)
+
+
 def _find_attached(digest: str) -> QuantPlan | None:
     return next((plan for plan in list(_attached.values()) if plan.digest == digest), None)
 
@@ -63,8 +72,8 @@ def load_marked_plan(source: str | os.PathLike[str], **hub_options: Any) -> Quan
         return QuantPlan.from_pretrained(source, **hub_options)
     except FileNotFoundError as error:
         raise FileNotFoundError(
-            f"This model's config names a STEPQuant plan, but the plan file is missing. {error}. Restore the file, "
-            "attach a new plan from calibrate(), or call attach(model, None) to go on without one."
+            f"This model's config names a STEPQuant plan, but the plan file is missing or out of reach. {error}. "
+            "Restore the file, attach a new plan from calibrate(), or call attach(model, None) to go on without one."
         ) from error
 
 

@@ -47,7 +47,7 @@ class StepQuantRecurrentCache(Cache):
         if side_stream and max_cache_len is not None:
             raise ValueError("side_stream cannot be part of a compiled step. Leave out either it or max_cache_len.")
         workspace = Workspace(backend, side_stream)
-        self.plan = _resolve_plan(config, plan)
+        self.plan = resolve_plan(config, plan)
         intercept(self.plan.shape.model_type)
         stock = DynamicCache(config=config) if max_cache_len is None else StaticCache(config, max_cache_len)
         layers: list[Any] = list(stock.layers)
@@ -83,7 +83,7 @@ class StepQuantRecurrentCache(Cache):
         return self._states[layer_idx].dense()
 
 
-def _resolve_plan(config: Any, plan: QuantPlan | str | os.PathLike[str] | None) -> QuantPlan:
+def resolve_plan(config: Any, plan: QuantPlan | str | os.PathLike[str] | None) -> QuantPlan:
     shape = state_shape(config)
     if isinstance(plan, str | os.PathLike):
         plan = QuantPlan.from_pretrained(plan)

@@ -5,6 +5,7 @@ from typing import Any
 from hf_stepquant_kernels import Geometry
 
 from ..shape import StateShape
+from .bypass import remote_code
 
 GATES = {
     "qwen3_next": "gdn",
@@ -39,10 +40,7 @@ def state_shape(config: Any) -> StateShape:
     text = text_config(config)
     family = text.model_type.removesuffix("_text")
     if type(text).__module__.startswith("transformers_modules"):
-        raise ValueError(
-            f"This {family} model runs remote code, whose layers hf_stepquant cannot reach. Load it with "
-            "trust_remote_code=False to use transformers' own implementation."
-        )
+        raise ValueError(remote_code(family))
     layers = tuple(i for i, kind in enumerate(getattr(text, "layer_types", None) or ()) if kind == "linear_attention")
     if family not in GATES or not layers:
         raise ValueError(

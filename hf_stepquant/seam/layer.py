@@ -8,6 +8,7 @@ from transformers.cache_utils import LinearAttentionLayer
 
 from ..plan import QuantPlan
 from ..state import PackedState, Workspace
+from .sharding import head_share
 
 
 class PackedLayer(LinearAttentionLayer):
@@ -44,7 +45,8 @@ class PackedLayer(LinearAttentionLayer):
 
     def _packed(self, state: PackedState | Tensor) -> PackedState:
         if isinstance(state, Tensor):
-            state = PackedState.pack(state, self.plan._layout(self.layer_idx, state.device), self.workspace)
+            share = head_share(state.shape[1], self.plan.shape.geometry.value_heads)
+            state = PackedState.pack(state, self.plan._layout(self.layer_idx, state.device, share), self.workspace)
         state.preserve = self.record_past
         return state
 

@@ -8,12 +8,16 @@ from typing import Any
 def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     """Replace `owner.name` with a function that calls `around(stock, *args, **kwargs)`. A second call is harmless."""
     stock = getattr(owner, name)
-    if getattr(stock, "_stepquant_around", None) is around:
+    bearer, earlier = getattr(stock, "_stepquant_wrapper", (None, None))
+    if earlier is around:
         return
+    if bearer is stock:
+        stock = stock.__wrapped__  # This package has been imported anew, and its new classes take over.
 
     @functools.wraps(stock)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return around(stock, *args, **kwargs)
 
-    wrapper.__dict__["_stepquant_around"] = around
+    # `functools.wraps` copies attributes, so the mark names its bearer, to tell it from another library's wrapper.
+    wrapper.__dict__["_stepquant_wrapper"] = wrapper, around
     setattr(owner, name, wrapper)

@@ -2,15 +2,31 @@
 
 import copy
 import inspect
+import json
 import logging
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers import AutoConfig, GenerationConfig, GenerationMixin, PreTrainedModel
 
+from ..card import update_card
+from ..files import replace_file
+from ..plan import QuantPlan
 from ..tensor_file import FOLDER
-from .binding import attach, get_plan, load_marked_plan, marked_digest, note_missing_plan, refresh_marker
+from .binding import (
+    MARKER,
+    attach,
+    attached_plan,
+    check_fits,
+    get_plan,
+    load_marked_plan,
+    marked_digest,
+    marker_for,
+    note_missing_plan,
+    refresh_marker,
+)
 from .generation import NAME
 from .patching import wrap
 
@@ -22,8 +38,24 @@ _HUB_OPTIONS = ("cache_dir", "force_download", "proxies", "local_files_only", "t
 def install() -> None:
     wrap(PreTrainedModel, "save_pretrained", _save_model)
     wrap(PreTrainedModel, "_get_files_timestamps", _timestamps_without_plan)
+    wrap(PreTrainedModel, "_upload_modified_files", _upload_with_card)
     wrap(GenerationConfig, "save_pretrained", _save_generation_config)
     wrap(GenerationMixin, "adjust_generation_fn", _load_plan)
+
+
+def attach_to_folder(folder: str | os.PathLike[str], plan: QuantPlan) -> Path:
+    """Make `plan` that of the model saved in `folder`, and return the plan's path. The weights are not touched."""
+    path = Path(folder, "config.json")
+    if not path.is_file():
+        raise FileNotFoundError(f"'{folder}' has no config.json. Name a model's folder, or use plan.save_pretrained.")
+    check_fits(plan, AutoConfig.from_pretrained(folder, trust_remote_code=False))
+    # Edited as JSON, because saving the config anew would rewrite it for this version of transformers.
+    config = json.loads(path.read_bytes())
+    (config.get("text_config") or config)[MARKER] = marker_for(plan)
+    written = plan._write(folder)
+    replace_file(path, (json.dumps(config, indent=2) + "\n").encode())
+    update_card(Path(folder), plan)
+    return written
 
 
 def _arguments(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -37,12 +69,22 @@ def _save_model(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any
         logger.warning("Saving the model without its plan. %s", error)
         return stock(model, *args, **kwargs)
     refresh_marker(model)
-    if plan is not None:
-        arguments = _arguments(stock, model, *args, **kwargs)
-        # The plan goes first, so that a config never names one that could not be written.
-        if model.should_save_on_this_rank(arguments.get("is_main_process", True)):
-            plan.save_pretrained(arguments["save_directory"])
-    return stock(model, *args, **kwargs)
+    arguments = _arguments(stock, model, *args, **kwargs)
+    folder = Path(arguments["save_directory"])
+    writes = model.should_save_on_this_rank(arguments.get("is_main_process", True))
+    if writes and plan is not None:
+        plan._write(folder)  # First, so that a config never names a plan that could not be written.
+    result = stock(model, *args, **kwargs)
+    if writes and (folder / FOLDER).is_dir():
+        update_card(folder, plan)
+    return result
+
+
+def _upload_with_card(stock: Callable[..., Any], model: Any, folder: Any, *args: Any, **kwargs: Any) -> Any:
+    """Just before it uploads, transformers replaces the folder's card with the repository's."""
+    if (plan := attached_plan(model)) is not None or marked_digest(model.config) is None:
+        update_card(Path(folder), plan)
+    return stock(model, folder, *args, **kwargs)
 
 
 def _timestamps_without_plan(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> dict[str, float]:

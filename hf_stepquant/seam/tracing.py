@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..shape import StateShape
 from .recurrence import intercept, listener
+from .sharding import gather_heads, head_share
 
 
 class Trace(NamedTuple):
@@ -50,12 +51,15 @@ def trace_layers(
             outputs.append(output)
             if end in stops:
                 states.append(state.float())
-        output = torch.cat(outputs, dim=1)
+        output = mine = torch.cat(outputs, dim=1)
+        if head_share(value.shape[2], shape.geometry.value_heads)[1] > 1:
+            query, key, g, beta, output = (gather_heads(x, 2, model) for x in (query, key, g, beta, output))
+            states = [gather_heads(state, 1, model) for state in states]
         repeats = key.shape[2] // shape.geometry.key_heads  # Some versions of transformers repeat q and k first.
         query, key = query[0, :, ::repeats], key[0, :, ::repeats]
         visit(Trace(visited, query, key, g[0].reshape(*g.shape[1:3], -1), beta[0, ..., None], output[0], states))
         visited += 1
-        return output, None
+        return mine, None
 
     intercept(shape.model_type)
     training = {module: module.training for module in model.modules()}

@@ -14,7 +14,6 @@ from .backends import load_backend
 from .layout import Layout, Spec, Token
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_library = torch.library.Library("hf_stepquant", "DEF")
 
 
 def pack(state: Tensor, layout: Layout, backend: str) -> Tensor:
@@ -130,10 +129,12 @@ def _register(name: str, arguments: str, returns: str, run: Callable[..., Any], 
     def fake(spec: list[int], rows: Tensor, levels: Tensor, heads: Tensor, backend: str, *tensors: Tensor) -> Any:
         return shape(Layout(Spec(*spec), rows, levels, heads), *tensors)
 
+    if hasattr(torch.ops.hf_stepquant, name):  # This module has been imported anew.
+        return
     layout = "int[] spec, Tensor rows, Tensor levels, Tensor heads"
-    _library.define(f"{name}({layout}, str backend, {arguments}) -> {returns}")
-    _library.impl(name, real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"hf_stepquant::{name}", fake, lib=_library)
+    torch.library.define(f"hf_stepquant::{name}", f"({layout}, str backend, {arguments}) -> {returns}")
+    torch.library.impl(f"hf_stepquant::{name}", "CompositeExplicitAutograd", real)
+    torch.library.register_fake(f"hf_stepquant::{name}", fake)
 
 
 _STEP = "Tensor(a!) pages, Tensor(b!) scratch, " + ", ".join(f"Tensor {name}" for name in Token._fields)

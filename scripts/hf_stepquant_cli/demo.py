@@ -19,8 +19,8 @@ from hf_stepquant.seam import cache_argument
 ASSETS = Path(__file__).parent / "demo_assets"
 MODELS = {"gdn": "Qwen3-Next (Gated DeltaNet)", "kda": "Kimi-Linear (Kimi Delta Attention)"}
 PROMPT = "This function returns"
-NEW_TOKENS = 48
-PROMPT_LENGTH, STEPS = 64, 256
+NEW_TOKENS = 32
+PROMPT_LENGTH, STEPS = 64, 128
 
 
 def calibrate_plans(model: Any) -> dict[str, sq.QuantPlan]:

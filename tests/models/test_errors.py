@@ -1,6 +1,7 @@
 """Each refusal names its cause and its mend, and changes neither the model nor its folder."""
 
 import contextlib
+import types
 
 import pytest
 import safetensors.torch
@@ -143,6 +144,7 @@ def test_empty_or_short_calibration_text(model, refused, data, message):
         ({"guidance_scale": 2.0}, "cannot serve guidance_scale"),
         ({"penalty_alpha": 0.5, "top_k": 4}, "cannot serve contrastive search"),
         ({"dola_layers": "high"}, "cannot serve dola"),
+        ({"custom_generate": "user/loop"}, "cannot serve custom_generate"),
         ({"cache_config": {"bits": 4}}, "no option 'bits'"),
         ({"cache_config": {"backend": "cuda"}}, "backend must be one of"),
         ({"cache_config": {"side_stream": True}}, "needs a CUDA device"),
@@ -176,3 +178,39 @@ def test_remote_code(model):
     remote = type("RemoteConfig", (type(model.config),), {"__module__": "transformers_modules.someone.model"})
     with pytest.raises(ValueError, match=r"remote code.*trust_remote_code=False"):
         sq.StepQuantRecurrentCache(remote.from_dict(model.config.to_dict()))
+
+
+def test_a_remote_model_class_with_a_stock_config(model):
+    model.__class__ = type("RemoteModel", (type(model),), {"__module__": "transformers_modules.someone.model"})
+    for call in (generate, sq.calibrate):
+        with pytest.raises(ValueError, match=r"remote code.*trust_remote_code=False"):
+            call(model, random_ids())
+
+
+def test_a_kernel_that_replaces_a_whole_layer():
+    model = tiny_model("qwen3_5")
+    layer = model.model.layers[2].linear_attn
+    if not hasattr(layer, "kernel_layer_name"):
+        pytest.skip("no kernel can replace this layer here")
+    layer.forward = types.MethodType(lambda self, hidden_states, **_: hidden_states, layer)  # As `kernelize` does.
+    for call in (generate, sq.calibrate):
+        with pytest.raises(ValueError, match=r"replaced the whole of Qwen3_5GatedDeltaNet.*use_kernels=False"):
+            call(model, random_ids())
+
+
+@pytest.mark.parametrize("use", [lambda state: state.contiguous(), torch.zeros_like], ids=["method", "function"])
+def test_other_code_that_takes_the_packed_state_for_a_tensor(model, use):
+    _, cache = generate(model, random_ids())
+    with pytest.raises((AttributeError, RuntimeError), match=r"took a packed state for a tensor.*without remote code"):
+        use(cache.layers[0].recurrent_states[0])
+
+
+def test_a_mamba_hybrid_keeps_its_own_state():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
+    mamba = {"mamba_n_heads": 2, "mamba_d_state": 4, "mamba_chunk_size": 8, "attn_layer_indices": [1]}
+    config = AutoConfig.for_model("bamba", vocab_size=96, num_hidden_layers=2, **sizes, **mamba)
+    other = AutoModelForCausalLM.from_config(config)
+    with pytest.raises(ValueError, match="no delta-rule layer"):
+        generate(other, random_ids())
+    _, cache = generate(other, random_ids(), cache_implementation="dynamic")
+    assert type(cache.layers[0].recurrent_states[0]) is torch.Tensor

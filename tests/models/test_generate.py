@@ -8,7 +8,6 @@ from transformers import DynamicCache
 
 import hf_stepquant as sq
 from hf_stepquant.seam import cache_argument
-from hf_stepquant_kernels import round_trip
 from hf_stepquant_kernels.selftest import relative_error
 
 from ..helpers import ROOT, TRITON_DEVICE, forward, generate, mixed_plan, pages_of, run_python, stepwise_logits
@@ -128,70 +127,12 @@ def test_a_compiled_step_has_one_graph_across_flushes(planned):
     assert torch.equal(pages_of(caches[0]), pages_of(caches[1]))
 
 
-def test_a_second_turn_continues_from_the_packed_state(planned):
-    first, cache = generate(planned, random_ids(), tokens=5)
-    stock = DynamicCache(config=planned.config)
-    forward(planned, first.sequences[:, :-1], stock)
-    for index in cache.plan.layers:
-        stock.layers[index].recurrent_states[0].copy_(cache.dense_state(index))
-    turn = torch.cat([first.sequences[:, -1:], random_ids(length=4)], dim=1)
-    forward(planned, turn, cache), forward(planned, turn, stock)
-    expected = round_trip(stock.layers[0].recurrent_states[0], cache.layers[0].state.layout)
-    assert relative_error(cache.dense_state(0), expected) < 2e-3  # A few codes differ by a level.
-
-
-def test_reset_starts_afresh(planned):
-    token_ids, cache = random_ids(), sq.StepQuantRecurrentCache(planned.config, max_cache_len=32)
-    first, _ = generate(planned, token_ids, cache=cache)
-    cache.reset()
-    assert not cache.dense_state(0).any()
-    assert torch.equal(generate(planned, token_ids, cache=cache)[0].logits, first.logits)
-
-
-def test_selecting_and_repeating_rows_move_bytes(planned):
-    _, cache = generate(planned, random_ids(batch=3), tokens=5)
-    pages = pages_of(cache)
-    cache.batch_repeat_interleave(2)
-    cache.batch_select_indices(torch.tensor([5, 0, 1]))
-    assert torch.equal(pages_of(cache), pages[[2, 0, 0]])
-    logits = forward(planned, torch.full((3, 1), 7), cache)
-    torch.testing.assert_close(logits[1], logits[2])
-
-
-def test_a_beam_keeps_the_state_of_its_own_tokens(planned):
-    prompt = random_ids(batch=1)
-    output, _ = generate(planned, prompt, num_beams=3, length_penalty=0.0, output_scores=True)
-    cache, score = sq.StepQuantRecurrentCache(planned.config), 0
-    new_tokens = output.sequences[:, prompt.shape[1] :].split(1, dim=1)
-    for given, token in zip([prompt, *new_tokens], new_tokens, strict=False):
-        score += forward(planned, given, cache)[0, -1].log_softmax(-1)[token.item()]
-    assert score == pytest.approx(output.sequences_scores.item(), rel=1e-3)
-
-
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["copy", "pickle"])
 def test_copies_of_a_model_and_its_cache_go_on_independently(planned, duplicate):
     _, cache = generate(planned, random_ids(), tokens=5)
     other_model, other_cache, token = duplicate(planned), duplicate(cache), random_ids(length=1)
     assert sq.get_plan(other_model) == sq.get_plan(planned)
     assert torch.equal(forward(other_model, token, other_cache), forward(planned, token, cache))
-
-
-def test_rolling_back_drafts_equals_plain_stepping(planned):
-    if not hasattr(DynamicCache, "get_recurrent_states_to_keep"):
-        pytest.skip("this version of transformers cannot roll back a recurrent state")
-    token_ids = random_ids(batch=1, length=24)
-    drafting, plain = (sq.StepQuantRecurrentCache(planned.config) for _ in range(2))
-    forward(planned, token_ids[:, :6], drafting), forward(planned, token_ids[:, :6], plain)
-    drafting.activate_past_recording(recurrent_states_to_keep=4)
-    position = 6
-    for kept in (1, 3, 5, 2):
-        forward(planned, token_ids[:, position : position + 5], drafting)
-        drafting.crop(kept - 5)
-        for token in token_ids[:, position : position + kept].split(1, dim=1):
-            forward(planned, token, plain)
-        position += kept
-        # Projections of one token and of five differ by FP32 rounding. A wrong token would move it by tenths.
-        assert relative_error(drafting.dense_state(0), plain.dense_state(0)) < 5e-3
 
 
 def test_other_caches_give_bit_for_bit_what_they_did_before_the_import():

@@ -1,6 +1,9 @@
 import json
 import logging
 import os
+import signal
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -96,17 +99,30 @@ def test_only_the_main_process_writes_the_plan(saved):
     assert not (folder / "other" / "stepquant").exists()
 
 
-def test_push_to_hub_commits_the_plan_with_the_weights(saved):
+def test_a_killed_save_leaves_the_old_plan_whole(saved):
     model, folder = saved
-    with (
-        mock.patch("huggingface_hub.HfApi.create_repo", return_value=mock.Mock(repo_id="user/model")),
-        mock.patch("huggingface_hub.HfApi.create_commit") as commit,
-        mock.patch("transformers.modeling_utils.create_and_tag_model_card"),
-    ):
-        model.save_pretrained(folder, push_to_hub=True)
-    commit.assert_called_once()
-    paths = {operation.path_in_repo for operation in commit.call_args.kwargs["operations"]}
-    assert {"config.json", "model.safetensors", "stepquant/plan.safetensors"} <= paths
+    code = """
+import os, signal, sys
+import hf_stepquant as sq
+plan = sq.QuantPlan.from_pretrained(sys.argv[1]).with_evaluation({"changed": True})
+os.fsync = lambda file: (os.ftruncate(file, 100), os.kill(os.getpid(), signal.SIGKILL))
+plan.save_pretrained(sys.argv[1])
+"""
+    assert subprocess.run([sys.executable, "-c", code, folder]).returncode == -signal.SIGKILL
+    plan = sq.get_plan(AutoModelForCausalLM.from_pretrained(folder))
+    assert (plan, plan.evaluation) == (sq.get_plan(model), {})
+
+
+@pytest.mark.parametrize("multimodal", [False, True])
+def test_a_plan_is_added_to_a_folder_without_touching_its_weights(tmp_path, multimodal):
+    (model := tiny_model("qwen3_5", multimodal)).save_pretrained(tmp_path)
+    before, written = folder_contents(tmp_path), (tmp_path / "model.safetensors").stat().st_mtime_ns
+    with pytest.raises(ValueError, match="another geometry"):
+        sq.attach_to_folder(tmp_path, mixed_plan(tiny_model("kimi_linear"), "paper"))
+    assert folder_contents(tmp_path) == before
+    sq.attach_to_folder(tmp_path, plan := mixed_plan(model, "paper"))
+    assert sq.get_plan(AutoModelForCausalLM.from_pretrained(tmp_path)) == plan
+    assert (tmp_path / "model.safetensors").stat().st_mtime_ns == written
 
 
 def test_a_marker_without_its_file_warns_at_load_and_raises_at_use(saved, caplog):

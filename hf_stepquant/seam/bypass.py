@@ -1,0 +1,32 @@
+"""Refusing a model whose delta-rule layers would go around the packed state."""
+
+import inspect
+from typing import Any
+
+from ..shape import StateShape
+
+
+def _function(method: Any) -> Any:
+    method = inspect.unwrap(method)
+    return getattr(method, "__func__", method)
+
+
+def check_layers(model: Any, shape: StateShape) -> None:
+    """Remote model code can come with a stock config, and `use_kernels=True` can swap a layer's whole `forward`."""
+    if type(model).__module__.startswith("transformers_modules"):
+        raise ValueError(remote_code(shape.model_type))
+    for module in model.modules():
+        kind = type(module)
+        replaceable = hasattr(kind, "kernel_layer_name") and getattr(module, "layer_idx", None) in shape.layers
+        if replaceable and hasattr(module, "conv1d") and _function(module.forward) is not _function(kind.forward):
+            raise ValueError(
+                f"A kernel has replaced the whole of {kind.__name__}, so hf_stepquant cannot reach its state. Load the "
+                "model with use_kernels=False."
+            )
+
+
+def remote_code(family: str) -> str:
+    return (
+        f"This {family} model runs remote code, whose layers hf_stepquant cannot reach. Load it with "
+        "trust_remote_code=False to use transformers' own implementation."
+    )
