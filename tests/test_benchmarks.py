@@ -33,7 +33,7 @@ def test_bench_reports_every_contender_for_both_gates():
 def test_bench_prints_tables_and_names_a_mistake():
     assert "µs a head" in CliRunner().invoke(app, [*QUICK, "--geometry", "qwen3.5-0.8b"]).stdout
     result = CliRunner().invoke(app, [*QUICK, "--geometry", "llama"])
-    assert result.exit_code == 2
+    assert result.exit_code == 1
     assert "no geometry 'llama'" in result.output
 
 

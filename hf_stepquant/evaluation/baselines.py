@@ -5,14 +5,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_stepquant_kernels import PIVOT
+from hf_stepquant_kernels.layout import HALF_MAX, HALF_MIN
+
 from ..seam import SimulatedCache
 
 
-def round_rows(state: Tensor, bits: int) -> Tensor:
+def _scale(x: Tensor) -> Tensor:
+    return x.clamp(HALF_MIN, HALF_MAX).half().float()
+
+
+def round_rows(state: Tensor, bits: int | Tensor) -> Tensor:
     """Symmetric integers with one FP16 scale a key row."""
     top = 2 ** (bits - 1) - 1
-    scale = (state.abs().amax(-1, keepdim=True) / top).clamp(2.0**-24, torch.finfo(torch.float16).max).half().float()
+    scale = _scale(state.abs().amax(-1, keepdim=True) / top)
     return (state / scale).round().clamp(-top, top) * scale
+
+
+def round_dual_scale(state: Tensor, bits: int) -> Tensor:
+    """DSQ: the paper's row and column scales, with no row impact and no refit."""
+    top, rows = 2 ** (bits - 1) - 1, _scale(state.abs().mean(-1, keepdim=True).sqrt())
+    scale = rows * _scale((state.abs() / (rows * top)).amax(-2, keepdim=True))
+    return (state / scale).round().clamp(-top, top) * scale
+
+
+def round_mixed_rows(state: Tensor, widths: Tensor) -> Tensor:
+    """`round_rows` at `[H, K]` widths, with FP16 pivots."""
+    widths = widths.to(state.device)[..., None]
+    return torch.where(widths == PIVOT, state.clamp(-HALF_MAX, HALF_MAX).half().float(), round_rows(state, widths))
 
 
 def integer_cache(config: Any, bits: int) -> SimulatedCache:

@@ -1,14 +1,16 @@
 """All that touches transformers' internals."""
 
 from . import generation, saving
-from .binding import attach, get_plan
+from .binding import attach, get_plan, marked_digest
 from .bypass import check_layers
-from .cache import StepQuantRecurrentCache, resolve_plan
+from .cache import StepQuantRecurrentCache, plan_for, resolve_plan
+from .calling import cache_argument, evaluating, input_device
 from .families import state_shape
 from .recurrence import stock_step
 from .saving import attach_to_folder
 from .sharding import is_whole
-from .simulation import SimulatedCache, cache_argument
+from .simulation import SimulatedCache
+from .sizing import auto_class, footprint
 from .tracing import Trace, trace_layers
 
 __all__ = [
@@ -17,11 +19,17 @@ __all__ = [
     "Trace",
     "attach",
     "attach_to_folder",
+    "auto_class",
     "cache_argument",
     "check_layers",
+    "evaluating",
+    "footprint",
     "get_plan",
+    "input_device",
     "install",
     "is_whole",
+    "marked_digest",
+    "plan_for",
     "resolve_plan",
     "state_shape",
     "stock_step",

@@ -11,7 +11,7 @@ from transformers import Cache, DynamicCache, StaticCache
 from ..budget import uncalibrated_plan
 from ..plan import QuantPlan
 from ..state import PackedState, Workspace
-from .binding import check_fits, marked_plan
+from .binding import check_fits, get_plan, marked_plan
 from .families import state_shape
 from .layer import PackedLayer
 from .recurrence import intercept
@@ -81,6 +81,11 @@ class StepQuantRecurrentCache(Cache):
         if layer_idx not in self._states:
             raise ValueError("The cache is empty. Run the model with it first.")
         return self._states[layer_idx].dense()
+
+
+def plan_for(model: Any, plan: QuantPlan | str | os.PathLike[str] | None) -> QuantPlan:
+    """The plan that `generate` would use."""
+    return resolve_plan(model.config, get_plan(model) if plan is None else plan)
 
 
 def resolve_plan(config: Any, plan: QuantPlan | str | os.PathLike[str] | None) -> QuantPlan:

@@ -7,8 +7,9 @@ from typing import Any
 
 def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     """Replace `owner.name` with a function that calls `around(stock, *args, **kwargs)`. A second call is harmless."""
-    stock = getattr(owner, name)
-    bearer, earlier = getattr(stock, "_stepquant_wrapper", (None, None))
+    stock: Any = getattr(owner, name)
+    mark: tuple[Any, Any] = getattr(stock, "_stepquant_wrapper", (None, None))
+    bearer, earlier = mark
     if earlier is around:
         return
     if bearer is stock:

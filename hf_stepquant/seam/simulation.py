@@ -1,6 +1,5 @@
-"""A cache that imitates a state format in FP32, and calling a model with any cache."""
+"""A cache that imitates a state format in FP32."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -21,8 +20,3 @@ class SimulatedCache(DynamicCache):
         if layer_idx in self._rounded_layers:
             recurrent_states = self._rounding(recurrent_states, layer_idx)
         return super().update_recurrent_state(recurrent_states, layer_idx, *args, **kwargs)
-
-
-def cache_argument(model: Any) -> str:
-    """The name under which this version of transformers passes a cache, and returns it."""
-    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..shape import StateShape
+from .calling import evaluating, input_device
 from .recurrence import intercept, listener
 from .sharding import gather_heads, head_share
 
@@ -62,17 +63,12 @@ def trace_layers(
         return mine, None
 
     intercept(shape.model_type)
-    training = {module: module.training for module in model.modules()}
     reset = listener.set(listen)
     try:
-        model.eval()
-        with torch.no_grad():
-            device = model.device if model.device.type != "meta" else "cpu"  # Offloaded weights read as "meta".
-            model.base_model(input_ids=token_ids[None].to(device), use_cache=False)
+        with evaluating(model):
+            model.base_model(input_ids=token_ids[None].to(input_device(model)), use_cache=False)
     finally:
         listener.reset(reset)
-        for module, flag in training.items():
-            module.training = flag
     if visited != len(shape.layers):
         raise RuntimeError(
             f"Only {visited} of the model's {len(shape.layers)} delta-rule layers called transformers' own recurrence. "

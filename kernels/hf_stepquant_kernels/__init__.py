@@ -1,6 +1,6 @@
 """The packed state's layout and its operations. Internal to hf_stepquant, and independent of transformers."""
 
-from .backends import BACKENDS, choose_backend
+from .backends import BACKENDS, choose_backend, obstacle
 from .layout import METHODS, PIVOT, WIDTHS, Geometry, Layout, Token, build_layout
 from .ops import decode, flush, new_scratch, pack, step, unpack
 from .reference import normalize, round_trip
@@ -19,6 +19,7 @@ __all__ = [
     "flush",
     "new_scratch",
     "normalize",
+    "obstacle",
     "pack",
     "round_trip",
     "step",

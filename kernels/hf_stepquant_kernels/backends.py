@@ -18,7 +18,8 @@ def load_backend(name: str) -> ModuleType:
     return importlib.import_module(f"{__package__}.{name}")
 
 
-def _obstacle(name: str, device: torch.device) -> str | None:
+def obstacle(name: str, device: torch.device) -> str | None:
+    """Why a backend cannot run on `device`, if it cannot."""
     try:
         return load_backend(name).obstacle(device)
     except ImportError as error:
@@ -31,10 +32,10 @@ def choose_backend(name: str, device: torch.device) -> str:
     if name not in BACKENDS:
         raise ValueError(f"backend must be one of {BACKENDS}, not {name!r}")
     wanted = name if name != "auto" else "cpu" if device.type == "cpu" else "triton"
-    obstacle = _obstacle(wanted, device)
-    if obstacle is None:
+    cause = obstacle(wanted, device)
+    if cause is None:
         return wanted
     if name != "auto":
-        raise ValueError(f"The {name!r} backend cannot run on {device}: {obstacle}. Use backend='auto'.")
-    logger.warning("Using the slow 'reference' backend. The %r backend cannot run on %s: %s.", wanted, device, obstacle)
+        raise ValueError(f"The {name!r} backend cannot run on {device}: {cause}. Use backend='auto'.")
+    logger.warning("Using the slow 'reference' backend. The %r backend cannot run on %s: %s.", wanted, device, cause)
     return "reference"

@@ -141,6 +141,17 @@ class Layout(NamedTuple):
     def impact(self) -> Tensor:
         return self.levels[:, IMPACT]
 
+    def nbytes_by_part(self) -> dict[str, int]:
+        spec, groups = self.spec, self.heads[:, 1]
+        rows = self.bits // 2 * spec.words
+        parts = {
+            "codes": int(rows[self.bits != PIVOT].sum()),
+            "scales": 2 * int((spec.value_dim * (groups > 0) + spec.key_dim * groups).sum()),
+            "pivots": int(rows[self.bits == PIVOT].sum()),
+            "window": spec.head_offset,
+        }
+        return {**parts, "padding": spec.page_nbytes - sum(parts.values())}
+
     def to(self, device: torch.device | str) -> "Layout":
         return Layout(self.spec, self.rows.to(device), self.levels.to(device), self.heads.to(device))
 

@@ -1,7 +1,6 @@
 """Running the benchmarks, and showing them as tables."""
 
-import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,14 +11,8 @@ from rich.table import Table
 from hf_stepquant.benchmark import SHAPES, hardware, measure_model, measure_update
 from hf_stepquant.benchmark.models import random_model
 
-
-def _table(title: str, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
-    table = Table(title=title)
-    for heading in headings:
-        table.add_column(heading, justify="right")
-    for row in rows:
-        table.add_row(*row)
-    return table
+from .loading import parse_device
+from .reporting import Report, table
 
 
 def _with_spread(row: dict[str, Any], field: str, name: str) -> str:
@@ -38,7 +31,7 @@ def _update_table(geometry: str, rows: list[dict[str, Any]]) -> Table:
         for row in rows
     )
     headings = ("Batch", *names, "readout against transformers", "readout against fused", "fused against copy")
-    return _table(f"State update at the geometry of {geometry}, µs a head and token", headings, cells)
+    return table(f"State update at the geometry of {geometry}, µs a head and token", headings, cells)
 
 
 def _model_table(rows: list[dict[str, Any]]) -> Table:
@@ -53,7 +46,7 @@ def _model_table(rows: list[dict[str, Any]]) -> Table:
         for row in rows
     )
     headings = ("Phase", "Batch", "Tokens/s, stock", "Tokens/s, stepquant", "Speed-up", "MiB, stock", "MiB, stepquant")
-    return _table("A model of Qwen3.5-0.8B's shape. Memory is the peak beyond the weights", headings, cells)
+    return table("A model of Qwen3.5-0.8B's shape. Memory is the peak beyond the weights", headings, cells)
 
 
 def run(
@@ -64,15 +57,12 @@ def run(
     bits: float,
     state_mib: int,
     rounds: int,
-    as_json: bool,
-) -> None:
+) -> Report:
     if unknown := [name for name in geometries if name not in SHAPES]:
         raise ValueError(f"There is no geometry {unknown[0]!r}. Choose from {', '.join(SHAPES)}.")
-    if device_name == "cuda" and not torch.cuda.is_available():
-        raise ValueError("There is no CUDA device here. Use --device cpu.")
     transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
-    device = torch.device(device_name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    device = parse_device(device_name)
     report: dict[str, Any] = {"hardware": hardware(device), "bits": bits, "update": {}, "model": []}
     with Console(stderr=True).status("") as status:
         for name in geometries:
@@ -83,11 +73,11 @@ def run(
             status.update("Timing a whole model")
             model = random_model(device, torch.bfloat16 if device.type == "cuda" else torch.float32)
             report["model"] = list(measure_model(model, model_batches, bits=bits, rounds=rounds))
-    if as_json:
-        print(json.dumps(report, indent=2))
-        return
-    console = Console()
-    console.print(", ".join(f"{name}: {value}" for name, value in report["hardware"].items()), markup=False)
+    return report
+
+
+def show(console: Console, report: Report) -> None:
+    console.print(", ".join(f"{name}: {value}" for name, value in report["hardware"].items()))
     for name, rows in report["update"].items():
         console.print(_update_table(name, list(rows)))
     if report["model"]:

@@ -1,6 +1,5 @@
 """The whole path on the two bundled models: calibrate, save, reload, generate, and compare with the FP32 state."""
 
-import json
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 import hf_stepquant as sq
 from hf_stepquant.evaluation import decode, divergence
 from hf_stepquant.seam import cache_argument
+
+from .reporting import Report
 
 ASSETS = Path(__file__).parent / "demo_assets"
 MODELS = {"gdn": "Qwen3-Next (Gated DeltaNet)", "kda": "Kimi-Linear (Kimi Delta Attention)"}
@@ -86,7 +87,7 @@ def measure(name: str, device: str) -> list[dict[str, Any]]:
     ]
 
 
-def show(console: Console, title: str, rows: list[dict[str, Any]]) -> None:
+def _show_model(console: Console, title: str, rows: list[dict[str, Any]]) -> None:
     console.rule(title)
     table = Table("State", "Backend", caption=f"KL from the FP32 state over {STEPS} held-out tokens, in nats a token")
     for heading in ("State bytes", "Smaller", "KL", "Tokens/s"):
@@ -98,14 +99,16 @@ def show(console: Console, title: str, rows: list[dict[str, Any]]) -> None:
     console.print(table)
 
 
-def run(as_json: bool) -> None:
+def show(console: Console, report: Report) -> None:
+    for name, title in MODELS.items():
+        _show_model(console, title, report[name])
+
+
+def run() -> Report:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     device, report = "cuda" if torch.cuda.is_available() else "cpu", {}
     for name, title in MODELS.items():
         with Console(stderr=True).status(f"Calibrating and decoding the demo {title}"):
             report[name] = measure(name, device)
-        if not as_json:
-            show(Console(), title, report[name])
-    if as_json:
-        print(json.dumps(report, indent=2))
+    return report

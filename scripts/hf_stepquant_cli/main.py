@@ -1,8 +1,29 @@
-"""The commands and their options."""
+"""The commands and their options. Each imports its work late, so that `--help` need not wait for torch."""
 
-from typing import Annotated, Literal
+import sys
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 import typer
+from typer import Option
+
+from .options import (
+    Chat,
+    Data,
+    Device,
+    Dtype,
+    Json,
+    MaxNewTokens,
+    Method,
+    Model,
+    NumSamples,
+    Plan,
+    Plots,
+    Revision,
+    Seed,
+    SeqLen,
+)
+from .reporting import run_command
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -10,7 +31,9 @@ _GEOMETRIES = ["qwen3.8-27b", "kimi-linear-48b"]
 _BATCHES = [1, 8, 32, 128, 512]
 _MODEL_BATCHES = [1, 8, 32]
 
-Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON, alone on standard output.")]
+
+def _in(panel: str, help: str, *names: str, **limits: Any) -> Any:
+    return Option(*names, help=help, rich_help_panel=panel, **limits)
 
 
 @app.callback()
@@ -19,30 +42,165 @@ def main() -> None:
 
 
 @app.command()
+def calibrate(
+    model: Model,
+    bits: Annotated[float, Option(help="A ceiling on the bits a state value, 3 to 10. 4 or 6 for the paper's.")] = 6,
+    method: Annotated[Method, Option(help="paper is STEPQuant as published.")] = "readout",
+    window: Annotated[int | None, Option(help="Round once in this many tokens. By default, the best.")] = None,
+    pivots: Annotated[int | None, Option(help="The paper's FP16 heads or rows. By default, its share.")] = None,
+    output: Annotated[Path | None, Option(file_okay=False, help="A folder. By default, the model's own.")] = None,
+    push: Annotated[str | None, _in("Publishing", "Also push the plan alone to this Hub repository.")] = None,
+    private: Annotated[bool, _in("Publishing", "Make a new repository private.", "--private")] = False,
+    base_model: Annotated[str | None, _in("Publishing", "The Hub id for the card to name, if MODEL is local.")] = None,
+    data: Data = None,
+    num_samples: NumSamples = 32,
+    seq_len: SeqLen = 2048,
+    seed: Seed = 0,
+    device: Device = None,
+    dtype: Dtype = "auto",
+    revision: Revision = None,
+    as_json: Json = False,
+) -> None:
+    """Make a plan and save it. The weights are not rewritten."""
+    from .calibration import Source, run, show
+
+    source, hub = Source(model, device, dtype, revision), {"private": private or None, "base_model": base_model}
+    budget = {"bits": bits, "method": method, "window": window, "pivots": pivots}
+    sampling = {"num_samples": num_samples, "seq_len": seq_len, "seed": seed}
+    run_command(lambda: run(source, data, output, push, hub, **budget, **sampling), show, as_json)
+
+
+@app.command()
+def generate(
+    model: Model,
+    prompt: Annotated[str, typer.Argument(help="The text to continue.", show_default=False)],
+    plan: Plan = None,
+    max_new_tokens: MaxNewTokens = 128,
+    chat: Chat = False,
+    temperature: Annotated[float | None, Option(min=0, help="0 is greedy. By default, the model's own.")] = None,
+    seed: Seed = 0,
+    backend: Annotated[Literal["auto", "triton", "cpu", "reference"], Option(help="The kernels.")] = "auto",
+    device: Device = None,
+    dtype: Dtype = "auto",
+    revision: Revision = None,
+    as_json: Json = False,
+) -> None:
+    """Stream text from a packed state, then print its bytes and the speed."""
+    from .generation import Source, run, show
+
+    arguments = Source(model, device, dtype, revision), prompt, sys.stderr if as_json else sys.stdout
+    run_command(
+        lambda: run(*arguments, max_new_tokens, chat, temperature, seed, plan=plan, backend=backend), show, as_json
+    )
+
+
+@app.command("eval")
+def evaluate(
+    model: Model,
+    plan: Plan = None,
+    plots: Plots = None,
+    record: Annotated[bool, Option("--record", help="Keep the results in the plan's file and card.")] = False,
+    batch_size: Annotated[int, Option(min=1, help="Sequences decoded together.")] = 4,
+    data: Data = None,
+    num_samples: NumSamples = 8,
+    seq_len: SeqLen = 1024,
+    prompt_length: Annotated[int, _in("Data", "Tokens of a segment that are read before decoding.", min=1)] = 64,
+    seed: Seed = 0,
+    baselines: Annotated[bool, _in("Comparing", "Measure the paper's method, baselines and ablations too.")] = True,
+    sweep: Annotated[bool, _in("Comparing", "Measure and plot both methods at every budget.", "--sweep")] = False,
+    max_kl: Annotated[float | None, _in("Comparing", "Sweep, and name the smallest budget under this KL.")] = None,
+    calibration_data: Annotated[str | None, _in("Comparing", "For those plans. By default, more of --data.")] = None,
+    answers: Annotated[str | None, _in("Generating", "A file with the columns prompt and answer.")] = None,
+    answer_pattern: Annotated[str | None, _in("Generating", "A regular expression that finds the answer.")] = None,
+    task: Annotated[list[str] | None, _in("Generating", "An lm-eval task or YAML file. Can be repeated.")] = None,
+    max_new_tokens: Annotated[int | None, _in("Generating", "By default 1024, or the task's own.", min=1)] = None,
+    limit: Annotated[int | None, _in("Generating", "Use only this many prompts.", min=1)] = None,
+    chat: Chat = False,
+    device: Device = None,
+    dtype: Dtype = "auto",
+    revision: Revision = None,
+    as_json: Json = False,
+) -> None:
+    """Measure what a plan costs in quality, by decoding token by token.
+
+    With --answers or --task, KL is measured only if --data or --sweep is given too.
+    """
+    from .evaluation import Source, run, show
+
+    quality: dict[str, Any] | None = None
+    questions = tasks = None
+    sweep = sweep or max_kl is not None
+    if sweep or data is not None or not (answers or task):
+        quality = {"data": data, "num_samples": num_samples, "seq_len": seq_len, "prompt_length": prompt_length}
+        quality |= {"seed": seed, "baselines": baselines, "calibration_data": calibration_data}
+        quality |= {"sweep": sweep, "max_kl": max_kl}
+    if answers:
+        questions = {"data": answers, "answer_pattern": answer_pattern, "chat": chat, "limit": limit}
+        questions |= {"max_new_tokens": max_new_tokens or 1024}
+    if task:
+        length = max_new_tokens and {"max_gen_toks": max_new_tokens}
+        tasks = {"tasks": task, "apply_chat_template": chat, "limit": limit, "gen_kwargs": length}
+    source, plots = Source(model, device, dtype, revision), plots or (Path("stepquant-plots") if sweep else None)
+    run_command(lambda: run(source, plan, quality, questions, tasks, batch_size, plots, record), show, as_json)
+
+
+@app.command()
+def inspect(
+    model_or_plan: Annotated[str, typer.Argument(help="A folder, a Hub id, a plan file or a config.json.")],
+    plan: Plan = None,
+    bits: Annotated[float | None, Option(help="Estimate a plan of this budget. 6 if the model has none.")] = None,
+    method: Annotated[Method | None, Option(help="Estimate a plan of this method.")] = None,
+    plots: Plots = None,
+    requests: Annotated[int, _in("Memory", "Requests served at once.", min=1)] = 32,
+    context: Annotated[int, _in("Memory", "Tokens in each request.", min=1)] = 4096,
+    gpu_gib: Annotated[float, _in("Memory", "The memory to fit them in.", min=0, max=2**20)] = 80,
+    weights_gib: Annotated[float | None, _in("Memory", "The size of quantised weights.", min=0, max=2**20)] = None,
+    dtype: Dtype = "auto",
+    revision: Revision = None,
+    as_json: Json = False,
+) -> None:
+    """Show where a plan's bytes go, and plan memory. Loads no weights."""
+    from .inspection import Source, run, show
+
+    source, weights = Source(model_or_plan, None, dtype, revision), weights_gib and int(weights_gib * 2**30)
+    sizes = {"requests": requests, "context": context, "gpu_nbytes": int(gpu_gib * 2**30), "weights_nbytes": weights}
+    run_command(lambda: run(source, plan, bits, method, plots, **sizes), show, as_json)
+
+
+@app.command()
+def doctor(
+    device: Annotated[str | None, Option(help="By default, CUDA if there is one.")] = None, as_json: Json = False
+) -> None:
+    """Print versions and the backend chosen, and test its kernels."""
+    from .doctor import run, show
+
+    if not run_command(lambda: run(device), show, as_json)["healthy"]:
+        raise typer.Exit(1)
+
+
+@app.command()
 def demo(as_json: Json = False) -> None:
     """Calibrate, save, reload and generate with two small bundled models."""
-    from .demo import run
+    from .demo import run, show
 
-    run(as_json)
+    run_command(run, show, as_json)
 
 
 @app.command()
 def bench(
-    geometry: Annotated[list[str], typer.Option(help="A model whose state update to time.")] = _GEOMETRIES,
-    batch: Annotated[list[int], typer.Option(min=1, help="A batch size for the update.")] = _BATCHES,
-    model_batch: Annotated[list[int], typer.Option(min=1, help="A batch size for the whole model.")] = _MODEL_BATCHES,
-    update: Annotated[bool, typer.Option(help="Time the state update alone.")] = True,
-    model: Annotated[bool, typer.Option(help="Time a whole model of random weights, which takes 3 GB.")] = True,
-    device: Annotated[Literal["cpu", "cuda"] | None, typer.Option(help="By default, CUDA if there is one.")] = None,
-    bits: Annotated[float, typer.Option(min=3, max=10, help="The budget of the plans.")] = 6,
-    state_mib: Annotated[int, typer.Option(min=1, help="State for each contender: more than any cache.")] = 128,
-    rounds: Annotated[int, typer.Option(min=2, help="Timed rounds, after one to warm up.")] = 5,
+    geometry: Annotated[list[str], Option(help="A model whose state update to time.")] = _GEOMETRIES,
+    batch: Annotated[list[int], Option(min=1, help="A batch size for the update.")] = _BATCHES,
+    model_batch: Annotated[list[int], Option(min=1, help="A batch size for the whole model.")] = _MODEL_BATCHES,
+    update: Annotated[bool, Option(help="Time the state update alone.")] = True,
+    model: Annotated[bool, Option(help="Time a whole model of random weights, which takes 3 GB.")] = True,
+    device: Annotated[Literal["cpu", "cuda"] | None, Option(help="By default, CUDA if there is one.")] = None,
+    bits: Annotated[float, Option(min=3, max=10, help="The budget of the plans.")] = 6,
+    state_mib: Annotated[int, Option(min=1, help="State for each contender: more than any cache.")] = 128,
+    rounds: Annotated[int, Option(min=2, help="Timed rounds, after one to warm up.")] = 5,
     as_json: Json = False,
 ) -> None:
     """Time the packed state against FP32. Needs no weights. Options for sizes can be repeated."""
-    from .bench import run
+    from .bench import run, show
 
-    try:
-        run(geometry if update else [], batch, model_batch if model else [], device, bits, state_mib, rounds, as_json)
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from error
+    sizes = geometry if update else [], batch, model_batch if model else []
+    run_command(lambda: run(*sizes, device, bits, state_mib, rounds), show, as_json)

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 import hf_stepquant as sq
 
-from ..helpers import folder_contents, generate, mixed_plan
+from ..helpers import generate, mixed_plan
 from ..hub_server import TOKEN
 from .tiny import random_ids, tiny_model
 

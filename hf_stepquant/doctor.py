@@ -1,0 +1,52 @@
+"""Checking an installation."""
+
+import itertools
+import platform
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from hf_stepquant_kernels import METHODS, Geometry, choose_backend, obstacle
+from hf_stepquant_kernels.selftest import check_against_reference, make_layout
+
+from .benchmark import hardware
+
+_PACKAGES = ("hf_stepquant", "torch", "transformers", "accelerate", "huggingface_hub", "numba", "triton", "datasets")
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _self_test(backend: str, device: torch.device, gate: str, method: str) -> str:
+    geometry = Geometry(gate, 4, 2 if gate == "gdn" else 4, 128, 128)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            check_against_reference(backend, device, geometry, make_layout(geometry, method))
+    except Exception as error:  # A compiler or a driver may raise anything, and that is the diagnosis.
+        return f"failed: {type(error).__name__}: {error}"
+    return "passed"
+
+
+def diagnose(device: torch.device | str | None = None) -> dict[str, Any]:
+    """Versions, the backend that "auto" picks on `device` and why, and a test of its kernels against the reference."""
+    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    backend, wanted = choose_backend("auto", device), "cpu" if device.type == "cpu" else "triton"
+    reason = f"the {wanted!r} kernels are the ones for a {device.type} device"
+    if backend != wanted:
+        reason += f", but {obstacle(wanted, device)}. The reference is slow, and tested here only against itself"
+    cases = itertools.product(("gdn", "kda"), METHODS)
+    results = {f"{gate}, {method}": _self_test(backend, device, gate, method) for gate, method in cases}
+    return {
+        "versions": {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}},
+        "device": f"{device} ({hardware(device)['device']})",
+        "backend": backend,
+        "reason": reason,
+        "self_test": results,
+        "healthy": set(results.values()) == {"passed"},
+    }

@@ -1,0 +1,77 @@
+"""The state formats in a comparison: plans, and the baselines and ablations of the STEPQuant paper."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hf_stepquant_kernels import PIVOT
+
+from ..budget import least_nbytes
+from ..calibration import Statistics, collect_statistics
+from ..plan import QuantPlan
+from ..seam import SimulatedCache, StepQuantRecurrentCache
+from ..shape import StateShape
+from .baselines import round_dual_scale, round_mixed_rows, round_rows
+
+SWEEP_BITS = (3, 3.5, 4, 4.5, 5, 6, 7, 8)
+
+
+class Contender(NamedTuple):
+    """A state format. `bits` counts all that it would store. `budget` is the `bits` argument that makes its plan."""
+
+    name: str
+    group: str
+    bits: float
+    simulated: bool
+    new_cache: Callable[[Any], Any]
+    budget: float | None = None
+
+
+def packed(name: str, group: str, plan: QuantPlan, budget: float | None = None) -> Contender:
+    return Contender(name, group, plan.bits_per_value, False, lambda c: StepQuantRecurrentCache(c, plan), budget)
+
+
+def _simulated(name: str, group: str, bits: float, rounding: Callable[[Tensor, int], Tensor]) -> Contender:
+    return Contender(name, group, bits, True, lambda config: SimulatedCache(config, rounding))
+
+
+def plain_formats(shape: StateShape) -> list[Contender]:
+    def integer(bits: int) -> Contender:
+        stored = bits + 16 / shape.geometry.value_dim
+        return _simulated(f"INT{bits}", "integer", stored, lambda state, _: round_rows(state, bits))
+
+    return [_simulated("BF16", "float", 16, lambda state, _: state.bfloat16().float()), *map(integer, (8, 6, 4))]
+
+
+def paper_plan(statistics: Statistics, nominal: int) -> Contender:
+    return packed(f"paper, nominal {nominal}", "paper", statistics.plan(nominal), nominal)
+
+
+def readout_plans(statistics: Statistics) -> list[Contender]:
+    """Every budget of the sweep that the geometry can meet."""
+    least = 8 * least_nbytes(statistics.shape, 1) / statistics.shape.values
+    return [
+        packed(f"readout, {bits} bits", "readout", statistics.plan(bits), bits) for bits in SWEEP_BITS if bits >= least
+    ]
+
+
+def ablations(model: Any, token_ids: Tensor, statistics: Statistics, nominal: int) -> list[Contender]:
+    """The paper's method with parts taken away. `statistics` are that method's, from `token_ids`."""
+    shape, geometry = statistics.shape, statistics.shape.geometry
+    widths = {index: layer.bits for index, layer in statistics.plan(nominal).layers.items()}
+    rows = torch.stack(list(widths.values()))
+    temporal_bits = float((rows + (rows != PIVOT) * 16 / geometry.value_dim).mean())
+    spatial = QuantPlan.build(shape, torch.full_like(rows, nominal), statistics.impact, method="paper")
+    if statistics.pivot_rows.any():  # These rows were left out of the fit that was measured.
+        statistics = collect_statistics(model, token_ids, method="paper", pivots=0, seed=statistics.settings["seed"])
+    no_pivots = replace(statistics, settings={**statistics.settings, "pivots": 0}).plan(nominal)
+    dual_bits = nominal + 16 / geometry.key_dim + 16 / geometry.value_dim
+    return [
+        _simulated("DSQ", "ablation", dual_bits, lambda state, _: round_dual_scale(state, nominal)),
+        packed("spatial only", "ablation", spatial),
+        _simulated("temporal only", "ablation", temporal_bits, lambda state, i: round_mixed_rows(state, widths[i])),
+        packed("no pivots", "ablation", no_pivots),
+    ]

@@ -1,0 +1,45 @@
+"""Decoding the same tokens through several caches at once, so that no distribution over the vocabulary is kept."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers.utils.logging import tqdm
+
+from ..seam import cache_argument, evaluating, input_device
+from .contenders import Contender
+
+
+class Scores(NamedTuple):
+    """`[contenders, sequences, steps]`: KL from the first contender, the next token's loss, and the likeliest token."""
+
+    divergences: Tensor
+    losses: Tensor
+    top_tokens: Tensor
+
+
+def score(
+    model: Any, token_ids: Tensor, contenders: Sequence[Contender], prompt_length: int, batch_size: int
+) -> Scores:
+    """Only steps after the prompt are scored. The prompt's own pass never reads a rounded state."""
+    batches, positions = token_ids.split(batch_size), range(prompt_length, token_ids.shape[1] - 1)
+    argument, device = cache_argument(model), input_device(model)
+
+    def log_probs(tokens: Tensor, cache: Any) -> Tensor:
+        logits = model(tokens, **{argument: cache}, use_cache=True, logits_to_keep=1).logits
+        return logits[:, -1].float().log_softmax(-1)
+
+    scores = torch.empty(3, len(contenders), len(token_ids), len(positions), dtype=torch.float64)
+    with evaluating(model), tqdm(total=len(batches) * len(positions), desc="Decoding", unit="step") as progress:
+        for batch, rows in zip(batches, scores.split(batch_size, dim=2), strict=True):
+            batch, caches = batch.to(device), [contender.new_cache(model.config) for contender in contenders]
+            for cache in caches:
+                log_probs(batch[:, :prompt_length], cache)
+            for step, position in enumerate(positions):
+                every = torch.stack([log_probs(batch[:, position, None], cache) for cache in caches])
+                terms = (every[0].exp() * (every[0] - every)).masked_fill(every[0].isneginf(), 0)
+                losses = -every[:, range(len(batch)), batch[:, position + 1].to(every.device)]
+                rows[..., step] = torch.stack([terms.sum(-1), losses, every.argmax(-1).float()])
+                progress.update()
+    return Scores(scores[0], scores[1], scores[2].long())

@@ -1,0 +1,61 @@
+"""`evaluate` metrics that need no download. Each takes one list of per-token values for each sequence.
+
+Each returns its `value` and the `interval` of 95% confidence. Tokens of one sequence share a state, so the interval is
+Student's t over the sequences' means, and `None` for a single sequence.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import datasets
+import evaluate
+import numpy as np
+from scipy import stats
+
+
+def _estimate(sequences: Sequence[Any], transform: Callable[[Any], Any]) -> dict[str, Any]:
+    means = np.array([np.mean(values, dtype=np.float64) for values in sequences])
+    interval = None
+    if len(means) > 1:
+        margin = stats.t.ppf(0.975, len(means) - 1) * stats.sem(means)
+        interval = [float(transform(means.mean() + sign * margin)) for sign in (-1, 1)]
+    return {"value": float(transform(means.mean())), "interval": interval}
+
+
+class _SequenceMetric(evaluate.Metric):
+    inputs: ClassVar[dict[str, str]]
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**{"keep_in_memory": True, **options})
+
+    def _info(self) -> Any:
+        features = {name: datasets.Sequence(datasets.Value(dtype)) for name, dtype in self.inputs.items()}
+        return evaluate.MetricInfo(description=self.__doc__, citation="", features=datasets.Features(features))
+
+
+class KLDivergence(_SequenceMetric):
+    """The mean of `divergences`, each token's KL from the FP32 state in nats."""
+
+    inputs: ClassVar = {"divergences": "float64"}
+
+    def _compute(self, divergences: Sequence[Any]) -> dict[str, Any]:
+        return _estimate(divergences, lambda mean: np.maximum(mean, 0))
+
+
+class Perplexity(_SequenceMetric):
+    """The exponential of the mean of `losses`, each token's negative log likelihood."""
+
+    inputs: ClassVar = {"losses": "float64"}
+
+    def _compute(self, losses: Sequence[Any]) -> dict[str, Any]:
+        return _estimate(losses, np.exp)
+
+
+class TopTokenAgreement(_SequenceMetric):
+    """The share of places at which `predictions` and `references` hold the same token id."""
+
+    inputs: ClassVar = {"predictions": "int64", "references": "int64"}
+
+    def _compute(self, predictions: Sequence[Any], references: Sequence[Any]) -> dict[str, Any]:
+        agreements = [np.equal(*pair) for pair in zip(predictions, references, strict=True)]
+        return _estimate(agreements, lambda mean: np.clip(mean, 0, 1))

@@ -1,0 +1,66 @@
+"""Pictures of a report from `evaluate_plan`."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..figures import new_axes, save_figure
+
+_KL = "KL from the FP32 state, nats a token"
+_CURVES = {
+    "readout": ("readout (default)", "#0072b2", "o-"),
+    "paper": ("paper", "#e69f00", "s-"),
+    "integer": ("INT4, INT6, INT8 (simulated)", "#777777", "^--"),
+}
+
+
+def _label(state: Mapping[str, Any]) -> str:
+    return state["name"] + (" (simulated)" if state["simulated"] else "")
+
+
+def _axes(subject: str, x_label: str, report: Mapping[str, Any]) -> Any:
+    conditions = f"{report['sequences']} sequences × {report['steps']:,} decode steps of {report['data']}"
+    axes = new_axes(f"{subject}\n{conditions}", x_label, _KL)
+    axes.set_yscale("log", nonpositive="mask")
+    axes.grid(alpha=0.2)
+    return axes
+
+
+def plot_sweep(report: Mapping[str, Any], folder: str | os.PathLike[str], subject: str = "KL against size") -> Path:
+    """Write `sweep.png`. Bands are 95% intervals over sequences."""
+    axes = _axes(subject, "Bits a state value, with scales and window", report)
+    for group, (label, colour, style) in _CURVES.items():
+        if states := sorted((s for s in report["states"] if s["group"] == group), key=lambda state: state["bits"]):
+            bits = [state["bits"] for state in states]
+            axes.plot(bits, [state["kl"]["value"] for state in states], style, color=colour, label=label)
+            if report["sequences"] > 1:
+                low, high = zip(*(state["kl"]["interval"] for state in states), strict=True)
+                axes.fill_between(bits, low, high, color=colour, alpha=0.15, linewidth=0)
+    markers = iter("xd+v")
+    for state in report["states"]:
+        point = state["bits"], state["kl"]["value"]
+        if state["group"] == "plan":
+            axes.plot(*point, "*", color="#d55e00", markersize=13, label=state["name"])
+        elif state["group"] == "ablation":
+            axes.plot(*point, next(markers), color="black", fillstyle="none", label=_label(state))
+        elif state["group"] == "float":
+            axes.axhline(point[1], color="#009e73", linestyle=":", label=f"{_label(state)}, 16 bits")
+    if "max_kl" in report:
+        axes.axhline(report["max_kl"], color="#cc79a7", linestyle="-.", label="your limit")
+    axes.figure.legend(loc="outside right center", frameon=False, fontsize=9)
+    return save_figure(axes, folder, "sweep")
+
+
+def plot_drift(report: Mapping[str, Any], folder: str | os.PathLike[str]) -> Path:
+    """Write `drift.png`. A line that keeps rising is an error that builds up."""
+    axes = _axes("KL against position", "Tokens decoded", report)
+    for state in report["states"]:
+        if state["group"] in ("plan", "paper", "integer", "float"):
+            bins = len(state["drift"])
+            positions = [(index + 0.5) * report["steps"] / bins for index in range(bins)]
+            style = {"linewidth": 3, "color": "black"} if state["group"] == "plan" else {}
+            label = f"{_label(state)}, {state['bits']:.1f} bits"
+            axes.plot(positions, state["drift"], "--" if state["simulated"] else "-", label=label, **style)
+    axes.figure.legend(loc="outside right center", frameon=False, fontsize=9)
+    return save_figure(axes, folder, "drift")

@@ -1,0 +1,112 @@
+"""How far a plan moves a model's predictions, beside other formats and budgets."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from transformers import DynamicCache
+
+from ..calibration import collect_statistics
+from ..calibration.data import load_samples
+from ..plan import QuantPlan
+from ..rows import WIKITEXT
+from ..seam import check_layers, plan_for
+from .contenders import Contender, ablations, packed, paper_plan, plain_formats, readout_plans
+from .lockstep import Scores, score
+
+WIKITEXT_TEST = ":".join((*WIKITEXT, "test"))
+_DRIFT_BINS = 32
+_FP32 = Contender("FP32", "exact", 32, False, lambda config: DynamicCache(config=config))
+
+
+def evaluate_plan(
+    model: Any,
+    data: Any = None,
+    *,
+    plan: QuantPlan | str | os.PathLike[str] | None = None,
+    tokenizer: Any = None,
+    baselines: bool = True,
+    sweep: bool = False,
+    max_kl: float | None = None,
+    calibration_data: Any = None,
+    num_samples: int = 8,
+    seq_len: int = 1024,
+    prompt_length: int = 64,
+    batch_size: int = 4,
+    seed: int = 0,
+) -> dict[str, Any]:
+    """Decode `data` token by token with the FP32 state and with the plan, and return a report that is fit for JSON.
+
+    Args:
+        data: As for `calibrate`. By default, the test split of WikiText-2.
+        plan: By default the model's own, or 8-bit codes if it has none.
+        baselines: Also measure the paper's method, baselines and ablations, at the nominal budget nearest the plan's.
+        sweep: Also measure both methods over their budgets.
+        max_kl: Name the smallest budget of the sweep whose mean KL is at most this. Implies `sweep`.
+        calibration_data: What those other plans are calibrated on. By default, further segments of `data`.
+        prompt_length: How many tokens of each segment are read at once, before decoding starts.
+        batch_size: Segments decoded together. Each holds one cache for every format in the comparison.
+    """
+    plan, sweep = plan_for(model, plan), sweep or max_kl is not None
+    check_layers(model, plan.shape)
+    if batch_size < 1 or prompt_length < 1 or (max_kl is not None and not max_kl > 0):
+        raise ValueError("batch_size, prompt_length and max_kl must be positive.")
+    data, calibrates = WIKITEXT_TEST if data is None else data, baselines or sweep
+    shared = calibrates and calibration_data is None
+    token_ids, source = load_samples(model, data, tokenizer, num_samples, seq_len, seed, sets=2 if shared else 1)
+    if token_ids.shape[1] < prompt_length + 2:
+        raise ValueError(
+            f"Segments of {token_ids.shape[1]} tokens leave nothing to decode after a prompt of {prompt_length}. "
+            "Use longer segments, or a shorter prompt."
+        )
+
+    contenders = [_FP32, packed("this plan", "plan", plan)]
+    if shared:
+        if len(token_ids) < 2:
+            raise ValueError("One row cannot both calibrate and test. Pass more rows, or calibration_data.")
+        token_ids, calibration_ids = token_ids.chunk(2)
+    elif calibrates:
+        calibration_ids, _ = load_samples(model, calibration_data, tokenizer, num_samples, seq_len, seed)
+    if calibrates:
+        contenders += _rivals(model, plan, calibration_ids, baselines, sweep, seed)
+    states = _summarise(contenders, score(model, token_ids, contenders, prompt_length, batch_size))
+
+    steps, warnings = token_ids.shape[1] - prompt_length - 1, []
+    if source == plan.calibration.get("data") and source not in ("token ids", "strings", "a dataset"):
+        warnings.append(f"The plan was calibrated on {source} too. Other text gives a fairer figure.")
+    report = {"data": source, "sequences": len(token_ids), "prompt_length": prompt_length, "steps": steps}
+    report |= {"states": states, "warnings": warnings}
+    if max_kl is not None:
+        within = [state for state in states if state["budget"] and state["kl"]["value"] <= max_kl]
+        report |= {"max_kl": max_kl, "smallest": min(within, key=lambda state: state["bits"], default=None)}
+    return report
+
+
+def _rivals(model: Any, plan: QuantPlan, token_ids: Tensor, baselines: bool, sweep: bool, seed: int) -> list[Contender]:
+    nominal = 6 if plan.bits_per_value >= 5 else 4
+    paper = collect_statistics(model, token_ids, method="paper", seed=seed)
+    rivals = readout_plans(collect_statistics(model, token_ids, seed=seed)) if sweep else []
+    rivals += [paper_plan(paper, budget) for budget in ((4, 6) if sweep else (nominal,))]
+    if baselines:
+        rivals += [*plain_formats(plan.shape), *ablations(model, token_ids, paper, nominal)]
+    return rivals
+
+
+def _summarise(contenders: Sequence[Contender], scores: Scores) -> list[dict[str, Any]]:
+    from .metrics import KLDivergence, Perplexity, TopTokenAgreement
+
+    kl, perplexity, agreement = KLDivergence(), Perplexity(), TopTokenAgreement()
+    steps = scores.losses.shape[-1]
+    return [
+        {
+            **{name: getattr(contender, name) for name in ("name", "group", "bits", "budget", "simulated")},
+            "kl": kl.compute(divergences=divergences.tolist()),
+            "perplexity": perplexity.compute(losses=losses.tolist()),
+            # Paired with FP32 on the same tokens, which takes the differences between texts out of the interval.
+            "perplexity_ratio": perplexity.compute(losses=(losses - scores.losses[0]).tolist()),
+            "agreement": agreement.compute(predictions=top.tolist(), references=scores.top_tokens[0].tolist()),
+            "drift": [float(part.mean()) for part in divergences.tensor_split(min(_DRIFT_BINS, steps), dim=1)],
+        }
+        for contender, divergences, losses, top in zip(contenders, *scores, strict=True)
+    ]

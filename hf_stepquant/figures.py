@@ -1,0 +1,21 @@
+"""The frame that every plot shares."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+
+def new_axes(title: str, x_label: str, y_label: str) -> Any:
+    from matplotlib.figure import Figure
+
+    axes = Figure(figsize=(8, 4.6), layout="constrained").subplots()
+    axes.set_title(title, fontsize=11, parse_math=False)  # A title may hold a user's file name.
+    axes.set(xlabel=x_label, ylabel=y_label)
+    return axes
+
+
+def save_figure(axes: Any, folder: str | os.PathLike[str], name: str) -> Path:
+    path = Path(folder, f"{name}.png")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    axes.figure.savefig(path, dpi=110)
+    return path

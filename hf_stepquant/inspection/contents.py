@@ -1,0 +1,40 @@
+"""Where a plan's bytes go."""
+
+from collections import Counter
+from typing import Any
+
+from hf_stepquant_kernels import PIVOT, WIDTHS
+
+from ..calibration.synthetic import synthetic_statistics
+from ..plan import QuantPlan
+from ..seam import state_shape
+
+
+def describe_plan(plan: QuantPlan) -> dict[str, Any]:
+    """One request's bytes by part, and the rows of each width by layer."""
+    parts: Counter[str] = Counter()
+    layers = []
+    for index, layout in plan._layouts.items():
+        parts.update(layout.nbytes_by_part())
+        rows = {str(width): int((layout.bits == width).sum()) for width in (*WIDTHS, PIVOT)}
+        mean_width = float(layout.bits.float().mean())
+        layers.append({"layer": index, "rows": rows, "mean_width": mean_width, "nbytes": layout.spec.page_nbytes})
+    return {
+        "model_type": plan.shape.model_type,
+        "geometry": f"{len(layers)} layers of {plan.shape.geometry}",
+        "method": plan.method,
+        "window": plan.window,
+        "bits_per_value": plan.bits_per_value,
+        "nbytes": plan.nbytes_per_request,
+        "fp32_nbytes": 4 * plan.shape.values,
+        "times_smaller": 32 / plan.bits_per_value,
+        "parts": dict(parts),
+        "layers": layers,
+        "calibration": plan.calibration,
+        "evaluation": plan.evaluation,
+    }
+
+
+def estimate_plan(config: Any, bits: float = 6, method: str = "readout") -> QuantPlan:
+    """A plan of about the size that calibration would give. Its widths are random, so use it only for sizes."""
+    return synthetic_statistics(state_shape(config), method).plan(bits)

@@ -1,0 +1,72 @@
+"""Pictures of a plan."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_stepquant_kernels import PIVOT, WIDTHS
+
+from ..figures import new_axes, save_figure
+from ..plan import QuantPlan
+
+_COLOURS = dict(zip((*WIDTHS, PIVOT), ("#fde725", "#5ec962", "#21918c", "#3b528b", "#d55e00"), strict=True))
+_NAMES = {width: "FP16" if width == PIVOT else f"{width} bits" for width in _COLOURS}
+_MAX_POINTS = 20_000
+
+
+def plot_plan(plan: QuantPlan, folder: str | os.PathLike[str]) -> list[Path]:
+    """Write `widths.png`, `impact.png` and, for a plan that came from calibration, `lifetime.png`."""
+    bits, impact = (
+        torch.stack([getattr(layer, name) for layer in plan.layers.values()]) for name in ("bits", "impact")
+    )
+    drawn = {"widths": _widths(plan, bits), "impact": _impact(plan, impact)}
+    if plan._profile is not None:
+        drawn["lifetime"] = _lifetime(plan, plan._profile, bits)
+    return [save_figure(axes, folder, name) for name, axes in drawn.items()]
+
+
+def _title(subject: str, plan: QuantPlan) -> str:
+    return f"{subject}\n{plan.shape.model_type}, {plan.method} method, {plan.bits_per_value:.2f} bits a value"
+
+
+def _row_map(plan: QuantPlan, subject: str, values: Tensor, **style: Any) -> Any:
+    """An image with one line for each head of the model."""
+    axes, (layers, heads, _) = new_axes(_title(subject, plan), "Key row", "Layer, a line for each head"), values.shape
+    image = axes.imshow(values.flatten(0, 1).numpy(), aspect="auto", interpolation="nearest", **style)
+    marked = range(0, layers, -(-layers // 12))
+    axes.set_yticks([(layer + 0.5) * heads - 0.5 for layer in marked], [plan.shape.layers[layer] for layer in marked])
+    if layers <= 12:
+        for layer in range(1, layers):
+            axes.axhline(layer * heads - 0.5, color="white", linewidth=2)
+    return image
+
+
+def _widths(plan: QuantPlan, bits: Tensor) -> Any:
+    from matplotlib.colors import ListedColormap
+
+    ranks, palette = torch.bucketize(bits, torch.tensor(list(_COLOURS))), ListedColormap(list(_COLOURS.values()))
+    image = _row_map(plan, "The width of each key row", ranks, cmap=palette, vmin=-0.5, vmax=len(_COLOURS) - 0.5)
+    image.figure.colorbar(image).set_ticks(range(len(_NAMES)), labels=list(_NAMES.values()))
+    return image.axes
+
+
+def _impact(plan: QuantPlan, impact: Tensor) -> Any:
+    image = _row_map(plan, "How much an error in each key row matters", impact, cmap="magma", norm="log")
+    image.figure.colorbar(image, label="Row impact")
+    return image.axes
+
+
+def _lifetime(plan: QuantPlan, profile: Tensor, bits: Tensor) -> Any:
+    title = _title("How long each row keeps an error, against its size", plan)
+    axes = new_axes(title, "Lifetime, in tokens", "Mean squared error of the row at 4 bits")
+    shown = torch.randperm(bits.numel(), generator=torch.Generator().manual_seed(0))[:_MAX_POINTS]
+    (lifetime, error), bits = profile.flatten(1)[:, shown].float(), bits.flatten()[shown]
+    for width in bits.unique().tolist():
+        rows = bits == width
+        axes.scatter(lifetime[rows], error[rows], s=9, alpha=0.7, linewidths=0, c=_COLOURS[width], label=_NAMES[width])
+    axes.set(xscale="log", yscale="log")
+    axes.figure.legend(title="Width given", loc="outside right center", frameon=False, markerscale=2.5)
+    return axes

@@ -1,0 +1,134 @@
+"""The `eval` command."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+import hf_stepquant as sq
+from hf_stepquant.evaluation import compare_answers, evaluate_plan, plot_drift, plot_sweep
+from hf_stepquant.evaluation.answers import read_questions
+from hf_stepquant.seam import marked_digest, plan_for
+
+from .loading import Source, data_source
+from .reporting import Report, table
+
+
+def run(
+    source: Source,
+    plan_source: str | None,
+    quality: dict[str, Any] | None,
+    answers: dict[str, Any] | None,
+    tasks: dict[str, Any] | None,
+    batch_size: int,
+    plots: Path | None,
+    record: bool,
+) -> Report:
+    """`quality`, `answers` and `tasks` are the arguments of each kind of evaluation that was asked for."""
+    config, home = source.config(), plan_source or source.name
+    if record and not (os.path.isdir(home) and (plan_source or marked_digest(config))):
+        raise ValueError("--record needs a plan in a local folder: the model's own, or one named by --plan.")
+    if quality is not None:
+        quality |= {name: data_source(quality[name]) for name in ("data", "calibration_data")}
+    if answers is not None:  # A mistake in this file should not surface after an hour of decoding.
+        answers["data"] = data_source(answers["data"])
+        if os.path.isfile(answers["data"]):
+            list(read_questions(answers["data"]))
+    if tasks is not None:
+        from hf_stepquant.evaluation.harness import run_tasks
+    if plots is not None:
+        plots.mkdir(parents=True, exist_ok=True)
+
+    model, tokenizer = source.load()
+    plan = plan_for(model, plan_source)
+    common: dict[str, Any] = {"plan": plan, "tokenizer": tokenizer, "batch_size": batch_size}
+    report: Report = {"quality": None, "answers": None, "tasks": None, "plots": []}
+    if tasks is not None:
+        report["tasks"] = run_tasks(model, **tasks, **common)
+    if answers is not None:
+        report["answers"] = {"data": os.path.basename(answers["data"]), **compare_answers(model, **answers, **common)}
+    if quality is not None:
+        report["quality"] = evaluate_plan(model, **quality, **common)
+        if plots is not None:
+            report["plots"] = [str(plot(report["quality"], plots)) for plot in (plot_sweep, plot_drift)]
+    if record:
+        plan = plan.with_evaluation(_headlines(report))
+        plan.save_pretrained(home) if plan_source else sq.attach_to_folder(home, plan)
+    return report
+
+
+def _headlines(report: Report) -> dict[str, str]:
+    """The results as a card shows them."""
+    lines = {}
+    if quality := report["quality"]:
+        ours, where = quality["states"][1], f"{quality['data']}, {quality['sequences']} × {quality['steps']} steps"
+        lines[f"KL from the FP32 state on {where}"] = _estimate(ours["kl"], ".1e") + " nats a token"
+        lines[f"Top-token agreement on {where}"] = _estimate(ours["agreement"], ".1%")
+    if answers := report["answers"]:
+        for name, label, style in (("exact_match", "Exact match", ".1%"), ("mean_length", "Output tokens", ".0f")):
+            ours, theirs = (format(answers[side][name], style) for side in ("packed", "fp32"))
+            lines[f"{label} on {answers['data']}, {answers['prompts']} prompts"] = f"{ours}, against {theirs} with FP32"
+    for task, metric, theirs, ours in _task_rows(report["tasks"]):
+        lines[f"{task}: {metric}"] = f"{ours}, against {theirs} with FP32"
+    return lines
+
+
+def _task_rows(tasks: Report | None) -> list[list[str]]:
+    if tasks is None:
+        return []
+    return [
+        [task, metric, f"{value:.4g}", f"{tasks['packed'][task][metric]:.4g}"]
+        for task, metrics in tasks["fp32"].items()
+        for metric, value in metrics.items()
+    ]
+
+
+def _estimate(estimate: Report, style: str) -> str:
+    """The value, and the wider side of its interval."""
+    value, interval = estimate["value"], estimate["interval"]
+    margin = "" if interval is None else f" ±{max(interval[1] - value, value - interval[0]):{style}}"
+    return f"{value:{style}}{margin}"
+
+
+def _show_quality(console: Console, quality: Report) -> None:
+    rows = (
+        [
+            state["name"] + " *" * state["simulated"],
+            f"{state['bits']:.2f}",
+            *(_estimate(state[name], x) for name, x in (("kl", ".1e"), ("perplexity", ".2f"), ("agreement", ".1%"))),
+        ]
+        for state in quality["states"]
+    )
+    title = f"{quality['sequences']} sequences × {quality['steps']:,} decode steps of {quality['data']}"
+    caption = "KL is from the FP32 state, in nats a token. ± is a 95% interval over sequences."
+    caption += " * Simulated on an FP32 state." * any(state["simulated"] for state in quality["states"])
+    console.print(table(title, ("State", "Bits", "KL", "Perplexity", "Same top token"), rows, caption), "")
+    if "max_kl" not in quality:
+        return
+    if (best := quality["smallest"]) is None:
+        console.print(f"No budget of the sweep has a KL under {quality['max_kl']:g}.", style="bold")
+        return
+    options = f"--bits {best['budget']:g}" + " --method paper" * (best["group"] == "paper")
+    console.print(f"The smallest budget with a KL under {quality['max_kl']:g}: {options}", style="bold")
+    if best["kl"]["interval"] is None or best["kl"]["interval"][1] > quality["max_kl"]:
+        console.print("Its interval is not wholly under that limit. More samples would settle it.")
+
+
+def show(console: Console, report: Report) -> None:
+    if report["quality"]:
+        _show_quality(console, report["quality"])
+    if answers := report["answers"]:
+        rows = (
+            [label, f"{side['exact_match']:.1%}", f"{side['mean_length']:.1f}", str(side["at_limit"])]
+            for label, side in (("FP32", answers["fp32"]), ("this plan", answers["packed"]))
+        )
+        headings = ("State", "Exact match", "Mean tokens", "At the limit")
+        console.print(table(f"{answers['prompts']} prompts of {answers['data']}", headings, rows), "")
+    if report["tasks"]:
+        console.print(table("Harness tasks", ("Task", "Metric", "FP32", "This plan"), _task_rows(report["tasks"])), "")
+    for part in filter(None, (report["quality"], answers)):
+        for warning in part["warnings"]:
+            console.print(f"Warning: {warning}", style="yellow")
+    for path in report["plots"]:
+        console.print(f"Drew {path}", soft_wrap=True)

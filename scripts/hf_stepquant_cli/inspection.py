@@ -1,0 +1,94 @@
+"""The `inspect` command."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+from transformers.utils import cached_file
+
+import hf_stepquant as sq
+from hf_stepquant.inspection import describe_plan, estimate_plan, plan_memory, plot_plan
+from hf_stepquant.seam import marked_digest
+
+from .loading import Source, check_source
+from .reporting import Report, size, table
+
+_MEMORY_ROWS = {
+    "weights": "Weights",
+    "attention": "Attention cache",
+    "convolution": "Convolution states",
+    "state": "Recurrent state",
+    "total": "Total",
+}
+
+
+def _is_model(source: Source) -> bool:
+    if os.path.isfile(source.name):
+        return source.name.endswith(".json")
+    return cached_file(source.name, "config.json", revision=source.revision) is not None
+
+
+def run(
+    source: Source, plan_source: str | None, bits: float | None, method: str | None, plots: Path | None, **sizes: Any
+) -> Report:
+    check_source(source.name)
+    config, planning = source.config() if _is_model(source) else None, bits is not None or method is not None
+    if (planning and plan_source) or (config is None and (planning or plan_source)):
+        raise ValueError("Name a model, and then either --plan, or --bits and --method for an estimate.")
+    if plan_source is not None:
+        plan = sq.QuantPlan.from_pretrained(plan_source)
+    elif config is None or (marked_digest(config) is not None and not planning):
+        place = Path(source.name).parent if config is not None and os.path.isfile(source.name) else source.name
+        plan = sq.QuantPlan.from_pretrained(place, revision=source.revision)
+    else:
+        plan, planning = estimate_plan(config, 6 if bits is None else bits, method or "readout"), True
+    if planning and plots is not None:
+        raise ValueError("Plots need a calibrated plan, and this is an estimate. Run calibrate first, or pass --plan.")
+
+    report: Report = {"estimated": planning, "plan": describe_plan(plan), "memory": None}
+    if planning:
+        report["plan"].update(layers=[], calibration={})
+    if config is not None:
+        dtype = None if source.dtype == "auto" else getattr(torch, source.dtype)
+        report["memory"] = plan_memory(config, plan, dtype=dtype, **sizes)
+    return {**report, "plots": [] if plots is None else list(map(str, plot_plan(plan, plots)))}
+
+
+def summary(plan: Report) -> str:
+    return (
+        f"{plan['model_type']}: {plan['geometry']}\n"
+        f"Method {plan['method']}, window {plan['window']}, {plan['bits_per_value']:.2f} bits a value\n"
+        f"A request's state: {size(plan['nbytes'])}, {plan['times_smaller']:.2f}× smaller than the "
+        f"{size(plan['fp32_nbytes'])} of FP32"
+    )
+
+
+def show(console: Console, report: Report) -> None:
+    plan, memory = report["plan"], report["memory"]
+    if report["estimated"]:
+        console.print("An estimate, without calibration. A calibrated plan may choose another window.", style="yellow")
+    console.print(summary(plan))
+    for name, value in {**plan["calibration"], **plan["evaluation"]}.items():
+        console.print(f"  {name}: {value}", style="dim")
+    parts = (
+        [name, f"{nbytes:,}", f"{nbytes / plan['nbytes']:.1%}"] for name, nbytes in plan["parts"].items() if nbytes
+    )
+    console.print("", table("Bytes of a request", ("Part", "Bytes", "Share"), parts))
+    if plan["layers"]:
+        layers = (
+            [str(layer["layer"]), *(f"{rows:,}" for rows in layer["rows"].values()), f"{layer['mean_width']:.2f}"]
+            for layer in plan["layers"]
+        )
+        headings = ("Layer", "2 bits", "4 bits", "6 bits", "8 bits", "FP16", "Mean")
+        console.print("", table("Key rows of each width", headings, layers))
+    if memory is not None:
+        both = memory["fp32"], memory["packed"]
+        rows = [[label, *(size(side[name]) for side in both)] for name, label in _MEMORY_ROWS.items()]
+        rows.append([f"Requests that fit {size(memory['gpu_nbytes'])}", *(f"{s['requests_that_fit']:,}" for s in both)])
+        title = f"Memory for {memory['requests']:,} requests of {memory['context']:,} tokens, in {memory['dtype']}"
+        console.print("", table(title, ("", "FP32 state", "With the plan"), rows, "Activations are not counted."), "")
+        console.print("\n".join(memory["notes"]), style="yellow" if memory["attention_dominates"] else None)
+    for path in report["plots"]:
+        console.print(f"Drew {path}", soft_wrap=True)

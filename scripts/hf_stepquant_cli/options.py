@@ -1,0 +1,36 @@
+"""Options that several commands take."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+Json = Annotated[bool, Option("--json", help="Print the report as JSON, alone on standard output.")]
+Model = Annotated[str, Argument(help="A model's folder or Hub id.", show_default=False)]
+Plan = Annotated[str | None, Option(help="A plan's file, folder or Hub id. By default, the model's own.")]
+Plots = Annotated[Path | None, Option(file_okay=False, help="Draw plots into this folder.")]
+Chat = Annotated[bool, Option("--chat", help="Put each prompt through the model's chat template.")]
+MaxNewTokens = Annotated[int, Option(min=1, help="The longest output.")]
+Seed = Annotated[int, Option(min=0, help="The same seed gives the same result.")]
+Method = Literal["readout", "paper"]
+
+_MODEL, _DATA = "Loading the model", "Data"
+Device = Annotated[
+    str | None,
+    Option(help="cpu, cuda, cuda:1, or auto to spread it. By default, CUDA if there is one.", rich_help_panel=_MODEL),
+]
+Dtype = Annotated[
+    Literal["auto", "float32", "bfloat16", "float16"],
+    Option(metavar="DTYPE", help="float32, bfloat16 or float16. auto is the saved one.", rich_help_panel=_MODEL),
+]
+Revision = Annotated[str | None, Option(help="A branch, tag or commit on the Hub.", rich_help_panel=_MODEL)]
+Data = Annotated[
+    str | None,
+    Option(
+        help="A text, JSONL, CSV or Parquet file, or a dataset as NAME, NAME:CONFIG or NAME:CONFIG:SPLIT. By default, "
+        "WikiText-2.",
+        rich_help_panel=_DATA,
+    ),
+]
+NumSamples = Annotated[int, Option(min=1, help="How many segments of the text to use.", rich_help_panel=_DATA)]
+SeqLen = Annotated[int, Option(min=2, help="Tokens in a segment.", rich_help_panel=_DATA)]
