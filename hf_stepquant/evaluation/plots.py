@@ -22,13 +22,13 @@ def _label(state: Mapping[str, Any]) -> str:
 def _axes(subject: str, x_label: str, report: Mapping[str, Any]) -> Any:
     conditions = f"{report['sequences']} sequences × {report['steps']:,} decode steps of {report['data']}"
     axes = new_axes(f"{subject}\n{conditions}", x_label, _KL)
-    axes.set_yscale("log", nonpositive="mask")
+    axes.set_yscale("log")
     axes.grid(alpha=0.2)
     return axes
 
 
 def plot_sweep(report: Mapping[str, Any], folder: str | os.PathLike[str], subject: str = "KL against size") -> Path:
-    """Write `sweep.png`. Bands are 95% intervals over sequences."""
+    """Write `sweep.png`. Bars are 95% intervals over sequences."""
     axes = _axes(subject, "Bits a state value, with scales and window", report)
     for group, (label, colour, style) in _CURVES.items():
         if states := sorted((s for s in report["states"] if s["group"] == group), key=lambda state: state["bits"]):
@@ -36,7 +36,7 @@ def plot_sweep(report: Mapping[str, Any], folder: str | os.PathLike[str], subjec
             axes.plot(bits, [state["kl"]["value"] for state in states], style, color=colour, label=label)
             if report["sequences"] > 1:
                 low, high = zip(*(state["kl"]["interval"] for state in states), strict=True)
-                axes.fill_between(bits, low, high, color=colour, alpha=0.15, linewidth=0)
+                axes.vlines(bits, low, high, color=colour, alpha=0.5)
     markers = iter("xd+v")
     for state in report["states"]:
         point = state["bits"], state["kl"]["value"]

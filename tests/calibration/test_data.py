@@ -77,14 +77,32 @@ def test_chat_messages_go_through_the_template(samples):
     assert samples(chats, tokenizer=tokenizer) == samples([f"user: {line}" for line in LINES])
 
 
+def test_chat_messages_in_a_spreadsheet_are_json(samples, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(ASSETS / "gdn")
+    tokenizer.chat_template = "{{ messages[0].content }}"
+    with (path := tmp_path / "chats.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([["Messages"], *([json.dumps([{"role": "user", "content": x}])] for x in LINES)])
+    assert samples(path, tokenizer=tokenizer) == samples(LINES)
+
+
+@pytest.mark.parametrize("head", ["id;text\n1;a", "id\ttext\n1\ta", "My corpus\nid,text\n1,a", "No header, here"])
+def test_a_spreadsheet_in_another_dialect_is_named(samples, tmp_path, head):
+    (tmp_path / "data.csv").write_text(f"{head}\n" * 200)
+    with pytest.raises(ValueError, match="first line must name the columns"):
+        samples(tmp_path / "data.csv")
+
+
 def test_an_endless_dataset_is_read_only_as_far_as_needed(samples):
     assert len(samples(iter(lambda: LINES[0], None))) == 4
 
 
-def test_a_name_goes_to_datasets(samples):
+@pytest.mark.parametrize(
+    ("suffix", "config", "split"), [("", (), "train"), (":en", ("en",), "train"), ("::test", (), "test")]
+)
+def test_a_name_goes_to_datasets(samples, suffix, config, split):
     with mock.patch("datasets.load_dataset", return_value=[{"text": line} for line in LINES]) as load:
-        assert samples("user/corpus") == samples(LINES)
-    load.assert_called_once_with("user/corpus", split="train", streaming=True)
+        assert samples("user/corpus" + suffix) == samples(LINES)
+    load.assert_called_once_with("user/corpus", *config, split=split, streaming=True)
 
 
 def test_the_default_is_32_segments_of_2048_tokens_of_wikitext(model):

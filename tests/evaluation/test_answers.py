@@ -1,0 +1,71 @@
+from unittest import mock
+
+import pytest
+
+from hf_stepquant.evaluation import compare_answers
+from hf_stepquant.evaluation.answers import read_questions
+
+from ..helpers import mixed_plan
+
+PROMPTS = ["The function returns", "If the file does not exist, then the", "This module"]
+
+
+def test_answers_are_compared_under_each_state_in_padded_batches(model, continuation):
+    rows = [{"prompt": prompt, "answer": continuation(prompt, 16)} for prompt in PROMPTS]
+    rows.append({"prompt": PROMPTS[0], "answer": "something else"})
+    plan = mixed_plan(model, "paper", widths=(2,))
+    report = compare_answers(model, rows, plan=plan, max_new_tokens=16, batch_size=3)
+    assert report["fp32"]["exact_match"] == 0.75 > report["packed"]["exact_match"]
+    assert report["fp32"]["mean_length"] == 16
+    assert report["warnings"][0].startswith("4 of 4 outputs hit the limit of 16 tokens")
+
+
+def test_a_pattern_picks_its_last_match(model, continuation):
+    rows = [{"question": PROMPTS[0], "target": continuation(PROMPTS[0], 6).split()[-1]}]
+    assert compare_answers(model, rows, max_new_tokens=6, answer_pattern=r"\s(\S+)")["fp32"]["exact_match"] == 1
+    with pytest.raises(ValueError, match="not a regular expression"):
+        compare_answers(model, rows, answer_pattern="(")
+
+
+def test_an_output_ends_at_the_end_token(model, monkeypatch):
+    monkeypatch.setattr(model.generation_config, "eos_token_id", list(range(2048)))
+    report = compare_answers(model, [{"prompt": "The", "answer": "a"}])
+    assert (report["packed"]["mean_length"], report["packed"]["at_limit"], report["warnings"]) == (1, 0, [])
+
+
+def test_longer_outputs_get_a_warning(model, monkeypatch):
+    monkeypatch.setattr(model.generation_config, "eos_token_id", 7)
+    with mock.patch("hf_stepquant.evaluation.answers._generate", side_effect=[[[9, 7]], [[9, 9, 7]]]):
+        (warning,) = compare_answers(model, [{"prompt": "The", "answer": "a"}])["warnings"]
+    assert "50% longer" in warning
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("clean.csv", 'prompt,answer\n"Two\nlines",007\nNA,4\n'),
+        ("excel.csv", '\ufeffPrompt, Answer ,\r\n"Two\r\nlines",007,\r\n,,\r\nNA,4 ,\r\n'),
+        ("sheet.tsv", 'prompt\tanswer\n"Two\nlines"\t007\nNA\t4\n'),
+        ("rows.jsonl", '\ufeff{"prompt": "Two\\nlines", "answer": "007"}\r\n\r\n{"prompt": "NA", "answer": "4"}'),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content.encode())
+    assert list(read_questions(tmp_path / name)) == [("Two\nlines", "007"), ("NA", "4")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "prompt;answer\na;b\n", "not semicolons"),
+        ("a.csv", "prompt,answer\na,b\nc,\n", "Row 2 has no answer"),
+        ("a.csv", "prompt,answer\nOne, two,three\n", "quote any cell"),
+        ("a.jsonl", '{"prompt": "a", "answer": ["b"]}', "text or a number"),
+        ("a.txt", "a question", "in columns"),
+        ("a.xlsx", "PK", "Save its sheet as CSV"),
+    ],
+)
+def test_a_file_that_cannot_be_read_says_why(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(ValueError, match=message):
+        list(read_questions(tmp_path / name))

@@ -1,0 +1,163 @@
+import json
+import shutil
+from unittest import mock
+
+import pytest
+from transformers import AutoConfig, AutoModelForCausalLM
+from typer.testing import CliRunner
+
+import hf_stepquant as sq
+from hf_stepquant_cli.main import app
+
+from .helpers import ASSETS, folder_contents, run_python
+from .hub_server import TOKEN
+
+CALIBRATION = "--data", ASSETS / "calibration.txt", "--num-samples", 2, "--seq-len", 128
+EVALUATION = "--data", ASSETS / "heldout.txt", "--num-samples", 2, "--seq-len", 32, "--prompt-length", 16
+
+
+def invoke(*arguments, status=0):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False, env={"COLUMNS": "200"})
+    assert result.exit_code == status, result.output
+    return result
+
+
+def report(*arguments):
+    return json.loads(invoke(*arguments, "--json").stdout)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return shutil.copytree(ASSETS / "gdn", tmp_path / "model")
+
+
+@pytest.fixture
+def calibrated(folder):
+    invoke("calibrate", folder, "--bits", 5, *CALIBRATION)
+    return folder
+
+
+def test_help_imports_nothing_heavy():
+    code = """if True:
+        import sys
+        from hf_stepquant_cli.main import app
+        app(["eval", "--help"], standalone_mode=False)
+        assert not {"torch", "transformers", "numpy"} & set(sys.modules)
+    """
+    assert "Usage" in run_python("-c", code).stdout
+
+
+def test_calibrate_attaches_a_plan_and_leaves_the_weights(folder):
+    before = (folder / "model.safetensors").stat()
+    result = report("calibrate", folder, "--bits", 5, *CALIBRATION)
+    after = (folder / "model.safetensors").stat()
+    assert (after.st_ino, after.st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    assert sq.get_plan(model) == sq.calibrate(model, CALIBRATION[1], bits=5, num_samples=2, seq_len=128)
+    assert 4.95 <= result["plan"]["bits_per_value"] <= 5
+    assert "calibration.txt" in (folder / "README.md").read_text()
+
+
+def test_a_plan_elsewhere_leaves_the_model_alone(folder):
+    before = folder_contents(folder)
+    assert "cache_config" in invoke("calibrate", folder, "--method", "paper", "--output", "plan", *CALIBRATION).stdout
+    assert folder_contents(folder) == before
+    alone = report("inspect", "plan")
+    assert (alone["plan"]["method"], alone["memory"]) == ("paper", None)
+    assert report("inspect", "plan/stepquant/plan.safetensors") == alone
+    generated = report("generate", folder, "The", "--plan", "plan", "--max-new-tokens", 2)
+    assert generated["state_nbytes"] == alone["plan"]["nbytes"]
+
+
+def test_a_model_on_the_hub_is_calibrated_and_its_plan_pushed(hub, folder, monkeypatch):
+    hub.commit("maker/model", {path.name: content for path, content in folder_contents(folder).items()})
+    assert report("inspect", "maker/model")["estimated"]
+    assert not any(route.endswith("model.safetensors") for route in hub.requests)
+    assert "pass --output" in invoke("calibrate", "maker/model", status=1).stderr
+
+    command = "calibrate", "maker/model", "--output", "plan", "--push", "user/plan", *CALIBRATION
+    monkeypatch.setenv("HF_TOKEN", "hf_refused")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
+    assert "is saved in plan" in invoke(*command, status=1).stderr
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    assert report(*command)["commit"].startswith(hub.url)
+    assert b"base_model: maker/model" in hub.files("user/plan")["README.md"]
+    assert report("inspect", "user/plan") == report("inspect", "plan")
+
+
+def test_generate_streams_text_then_prints_bytes_and_speed(calibrated):
+    command = "generate", calibrated, "The function", "--max-new-tokens", 8
+    result, printed = report(*command), invoke(*command).stdout
+    assert result["state_nbytes"] == sq.QuantPlan.from_pretrained(calibrated).nbytes_per_request
+    assert result["new_tokens"] == 8 and result["tokens_per_second"] > 0
+    assert printed.startswith(result["text"]) and f"{result['state_nbytes']:,} bytes" in printed
+
+
+def test_eval_sweeps_plots_and_records(calibrated, tmp_path):
+    printed = invoke("eval", calibrated, *EVALUATION, "--max-kl", 0.01, "--record").stdout
+    assert "INT8 *" in printed and "Simulated" in printed and "under 0.01: --bits" in printed
+    assert {path.name for path in (tmp_path / "stepquant-plots").iterdir()} == {"sweep.png", "drift.png"}
+    assert "KL from the FP32 state on heldout.txt" in (calibrated / "README.md").read_text()
+    assert sq.get_plan(AutoModelForCausalLM.from_pretrained(calibrated)).evaluation
+
+
+def test_eval_of_answers_needs_no_text(calibrated, tmp_path):
+    (tmp_path / "[bold] a.csv").write_text("prompt,answer\nThe,function\n")
+    command = "eval", calibrated, "--answers", "[bold] a.csv", "--max-new-tokens", 3
+    result, printed = report(*command), invoke(*command).stdout
+    assert (result["quality"], result["answers"]["packed"]["mean_length"]) == (None, 3)
+    assert "1 prompts of [bold] a.csv" in printed and "Warning: 1 of 1 outputs hit the limit" in printed
+
+
+def test_eval_hands_tasks_to_the_harness(calibrated):
+    pytest.importorskip("lm_eval")
+    results = {"fp32": {"gsm8k": {"exact_match": 0.5}}, "packed": {"gsm8k": {"exact_match": 0.25}}}
+    with mock.patch("hf_stepquant.evaluation.harness.run_tasks", return_value=results) as run_tasks:
+        printed = invoke("eval", calibrated, "--task", "gsm8k", "--max-new-tokens", 9).stdout
+    assert run_tasks.call_args.kwargs["gen_kwargs"] == {"max_gen_toks": 9}
+    assert printed.split()[-4:] == ["gsm8k", "exact_match", "0.5", "0.25"]
+
+
+def test_inspect_needs_no_weights(calibrated):
+    (calibrated / "model.safetensors").unlink()
+    printed = invoke("inspect", calibrated, "--context", 100_000, "--plots", "plots").stdout
+    for expected in ("codes", "scales", "window", "Key rows of each width", "not the state", "lifetime.png"):
+        assert expected in printed
+    estimate = report("inspect", calibrated / "config.json", "--bits", 4, "--requests", 7)
+    assert estimate["estimated"] and estimate["memory"]["packed"]["state"] == 7 * estimate["plan"]["nbytes"]
+
+
+def test_doctor_passes_and_fails_with_the_kernels():
+    assert report("doctor", "--device", "cpu")["backend"] == "cpu"
+    with mock.patch("hf_stepquant.doctor.check_against_reference", side_effect=AssertionError("codes differ")):
+        assert "failed: AssertionError: codes differ" in invoke("doctor", status=1).stdout
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("calibrate ./nowhere", "neither a folder nor a Hub id"),
+        ("calibrate llama", "llama"),
+        ("calibrate model --bits 2", "from 3 to 10"),
+        ("calibrate model --bits 5 --method paper", "4 and 6"),
+        ("calibrate model --data corpus.txt", "no data file"),
+        ("calibrate model --data short.txt", "too short"),
+        ("calibrate model --output short.txt/plan", "cannot be written"),
+        ("calibrate model --device gpu", "no device 'gpu'"),
+        ("generate model The --plan llama", "plan"),
+        ("generate model The --chat", "chat template"),
+        ("eval model --record", "needs a plan"),
+        ("eval model --answers short.txt", "in columns"),
+        ("inspect model --plots plots", "calibrated plan"),
+        ("inspect short.txt", "short.txt"),
+    ],
+)
+def test_a_mistake_gets_one_short_line_and_changes_nothing(folder, tmp_path, command, message):
+    AutoConfig.for_model("llama").save_pretrained("llama")
+    (tmp_path / "short.txt").write_text("Too little.")
+    before = folder_contents(tmp_path)
+    result = invoke(*command.split(), "--json", status=1)
+    line = result.stderr.splitlines()[-1]
+    assert line.startswith("Error: ") and message in line and "TRACEBACK" not in line
+    assert not result.stdout and folder_contents(tmp_path) == before

@@ -1,0 +1,74 @@
+import pytest
+import torch
+from transformers import AutoConfig
+
+import hf_stepquant as sq
+from hf_stepquant.calibration.synthetic import synthetic_statistics
+from hf_stepquant.inspection import describe_plan, estimate_plan, plan_memory, plot_plan
+from hf_stepquant.seam import state_shape
+
+from .helpers import KIMI_48B, QWEN_27B, forward, mixed_plan
+from .models.tiny import FAMILIES, random_ids, tiny_model
+
+
+def tensor_nbytes(cache):
+    """The bytes of every tensor in a cache's layers, and of packed pages."""
+    held = [x for layer in cache.layers for x in vars(layer).values()]
+    held += [x for group in held if isinstance(group, dict) for x in group.values()]
+    tensors = {id(x): x for x in (getattr(x, "pages", x) for x in held) if isinstance(x, torch.Tensor) and x.ndim}
+    return sum(tensor.nbytes for tensor in tensors.values())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_planned_memory_is_what_a_model_really_holds(family):
+    model = tiny_model(family)
+    plan = mixed_plan(model, "readout")
+    memory = plan_memory(model.config, plan, requests=3, context=20, dtype=torch.float32)
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    forward(model, random_ids(3, 20), packed := sq.StepQuantRecurrentCache(model.config, plan))
+    stock = model.generate(random_ids(3, 20), max_new_tokens=1, return_dict_in_generate=True)
+    stock = stock.get("past_key_values") or stock["cache_params"]
+    assert memory["packed"]["state"] == packed.state_nbytes
+    assert memory["packed"]["total"] == weights + tensor_nbytes(packed)
+    assert memory["fp32"]["total"] == weights + tensor_nbytes(stock)
+
+
+@pytest.mark.parametrize(("shape", "published"), [(QWEN_27B, 5.03), (KIMI_48B, 5.08)], ids=["qwen", "kimi"])
+def test_the_papers_plans_shrink_the_state_as_published(shape, published):
+    report = describe_plan(synthetic_statistics(shape, "paper").plan(6))
+    assert round(report["times_smaller"], 2) == published
+
+
+@pytest.mark.parametrize("method", ["readout", "paper"])
+def test_the_parts_add_up(method):
+    plan = mixed_plan(tiny_model("qwen3_next"), method, widths=(2, 6))
+    report, bits = describe_plan(plan), torch.stack([layer.bits for layer in plan.layers.values()])
+    assert sum(report["parts"].values()) == sum(layer["nbytes"] for layer in report["layers"]) == report["nbytes"]
+    assert sum(layer["rows"]["6"] for layer in report["layers"]) == (bits == 6).sum()
+    assert (report["parts"]["window"] > 0) == (method == "readout")
+
+
+def test_it_says_when_attention_fills_the_memory():
+    config = AutoConfig.for_model("qwen3_5_text")
+    short, long = (plan_memory(config, estimate_plan(config), context=context) for context in (128, 2**17))
+    assert not short["attention_dominates"]
+    assert short["packed"]["requests_that_fit"] > 3 * short["fp32"]["requests_that_fit"]
+    assert "attention cache, not the state" in long["notes"][0]
+    side = long["packed"]
+    assert 0 <= 80 * 2**30 - side["weights"] - side["requests_that_fit"] * side["per_request"] < side["per_request"]
+
+
+def test_weights_that_do_not_fit_leave_room_for_no_request():
+    config = tiny_model("qwen3_next").config
+    memory = plan_memory(config, estimate_plan(config), gpu_nbytes=1000, weights_nbytes=1001)
+    assert memory["packed"]["requests_that_fit"] == 0
+    assert "The weights alone do not fit this GPU." in memory["notes"]
+    with pytest.raises(ValueError, match="context from 1 to"):
+        plan_memory(config, estimate_plan(config), context=10**9)
+
+
+def test_a_saved_plan_can_be_drawn(tmp_path):
+    synthetic_statistics(state_shape(tiny_model("kimi_linear").config), "paper").plan(6).save_pretrained(tmp_path)
+    paths = plot_plan(sq.QuantPlan.from_pretrained(tmp_path), tmp_path)
+    assert [path.name for path in paths] == ["widths.png", "impact.png", "lifetime.png"]
+    assert all(path.read_bytes().startswith(b"\x89PNG") for path in paths)
