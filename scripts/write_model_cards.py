@@ -35,6 +35,13 @@ def _sizes(name: str) -> str:
     return "\n".join(rows)
 
 
+def _caveat(name: str) -> str:
+    if SHAPES[name].geometry.gate == "kda":
+        return ""
+    own = " The paper's own plan takes 21,804,032 bytes, 6.93× smaller than FP32." * (name == "qwen3.8-27b")
+    return f"\nThe last row depends on calibration, since each 2-bit head needs more scales.{own}"
+
+
 def _published(name: str) -> str:
     if name not in PAPER_ACCURACY:
         return ""
@@ -62,8 +69,7 @@ It has {len(shape.layers)} delta-rule layers, each {shape.geometry}.
 |---|---|---|---|
 {_sizes(name)}
 
-`scripts/write_model_cards.py` computes these sizes from the geometry, with random statistics. A calibrated plan stays
-under the same `--bits`. With the paper's method on GDN, its size also depends a little on how many heads get 2 bits.
+`scripts/write_model_cards.py` computes these sizes from the geometry, with random statistics.{_caveat(name)}
 
 To make the plan, and to measure it:
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental import _config as fx_config
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoModelForCausalLM,
@@ -46,7 +47,8 @@ def footprint(config: Any, dtype: torch.dtype, context: int) -> Footprint:
     intercept(shape.model_type)
     reset = listener.set(_skip_recurrence)
     try:
-        with torch.device("meta"), torch.no_grad():
+        # Sparse attention selects tokens by their values, which meta tensors lack. It caches them all either way.
+        with torch.device("meta"), torch.no_grad(), fx_config.patch(meta_nonzero_assume_all_nonzero=True):
             options = {"dtype": dtype, "experts_implementation": "batched_mm"}
             model = auto_class(config).from_config(copy.deepcopy(config), **options).eval()
             cache = DynamicCache(config=model.config)
