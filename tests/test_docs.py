@@ -1,0 +1,80 @@
+"""The manual's examples, run on a demo model that a local Hub serves under the name that they use."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import typer
+
+import hf_stepquant as sq
+import write_model_cards
+from hf_stepquant import rows
+from hf_stepquant.calibration import data
+from hf_stepquant_cli.main import app
+
+from .helpers import ASSETS, ROOT
+from .hub_server import TOKEN
+from .test_cli import invoke
+
+MODEL = "Qwen/Qwen3.5-0.8B"
+EXAMPLE = re.compile(r"^```(python|bash)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+WITH_EXAMPLES = ["README.md", "docs/guide.md", "docs/api.md", "docs/measuring.md", "model_cards/qwen3.5-0.8b.md"]
+
+
+def read(page):
+    return (ROOT / page).read_text("utf-8")
+
+
+@pytest.fixture(params=["gdn", "kda"])
+def readers_folder(request, hub, tmp_path, monkeypatch):
+    hub.commit(MODEL, {path.name: path.read_bytes() for path in (ASSETS / request.param).iterdir()})
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(ASSETS / "calibration.txt", "corpus.txt")
+    shutil.copy(ASSETS / "heldout.txt", "heldout.txt")
+    Path("questions.csv").write_text("prompt,answer\nThe,function\n")
+
+    # Two short segments stand in for the default sizes, and the manual for WikiText.
+    draw, load = data._draw_segments, rows._load_dataset
+    monkeypatch.setattr(data, "_draw_segments", lambda pool, count, length, *rest: draw(pool, 2, 72, *rest))
+    wikitext = Path("heldout.txt").read_text("utf-8").splitlines()
+    monkeypatch.setattr(
+        rows, "_load_dataset", lambda name, *a, **k: wikitext if "wikitext" in name else load(name, *a, **k)
+    )
+
+
+@pytest.mark.parametrize("page", WITH_EXAMPLES)
+def test_the_examples_run(readers_folder, page):
+    names, ran = {}, 0
+    for language, code in EXAMPLE.findall(read(page)):
+        if language == "python":
+            exec(code, names)
+            ran += 1
+        for command in re.findall(r"^hf-stepquant (.*)", code, re.MULTILINE):
+            shorter = ["--max-new-tokens", 8] * command.startswith(("eval", "generate"))
+            assert invoke(*shlex.split(command, comments=True), *shorter).stdout
+            ran += 1
+    assert ran
+
+
+def test_the_reference_names_every_command_option_and_export():
+    for name, command in typer.main.get_command(app).commands.items():
+        assert f"## `{name}" in read("docs/cli.md")
+        for option in (option for parameter in command.params for option in parameter.opts if option.startswith("--")):
+            assert re.search(f"`{option}[` ]", read("docs/cli.md")), option
+    for name in sq.__all__:
+        assert f"`{name}" in read("docs/api.md")
+
+
+def test_links_lead_to_files():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for target in re.findall(r"\]\((?!http)([^)#]+)", read(page)):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+@pytest.mark.parametrize("name", write_model_cards.HUB_IDS)
+def test_the_cards_hold_the_sizes_that_are_computed_today(name):
+    assert read(f"model_cards/{name}.md") == write_model_cards.card(name)
