@@ -34,7 +34,7 @@ def _update_table(geometry: str, rows: list[dict[str, Any]]) -> Table:
     return table(f"State update at the geometry of {geometry}, µs a head and token", headings, cells)
 
 
-def _model_table(rows: list[dict[str, Any]]) -> Table:
+def _model_table(rows: list[dict[str, Any]], dtype: str) -> Table:
     cells = (
         [
             row["phase"],
@@ -46,7 +46,7 @@ def _model_table(rows: list[dict[str, Any]]) -> Table:
         for row in rows
     )
     headings = ("Phase", "Batch", "Tokens/s, stock", "Tokens/s, stepquant", "Speed-up", "MiB, stock", "MiB, stepquant")
-    return table("A model of Qwen3.5-0.8B's shape. Memory is the peak beyond the weights", headings, cells)
+    return table(f"Qwen3.5-0.8B's shape in {dtype}. Memory is the peak beyond the weights", headings, cells)
 
 
 def run(
@@ -57,22 +57,25 @@ def run(
     bits: float,
     state_mib: int,
     rounds: int,
+    dtype: str | None = None,
 ) -> Report:
     if unknown := [name for name in geometries if name not in SHAPES]:
         raise ValueError(f"There is no geometry {unknown[0]!r}. Choose from {', '.join(SHAPES)}.")
     transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
     device = parse_device(device_name)
-    report: dict[str, Any] = {"hardware": hardware(device), "bits": bits, "update": {}, "model": []}
+    dtype = dtype or ("bfloat16" if device.type == "cuda" else "float32")  # Many CPUs only emulate BF16.
+    report: dict[str, Any] = {"hardware": hardware(device), "bits": bits, "dtype": dtype, "update": {}, "model": []}
     with Console(stderr=True).status("") as status:
+        if model_batches:  # First, so that it meets the allocator as a user's program does.
+            status.update("Timing a whole model")
+            model = random_model(device, getattr(torch, dtype))
+            report["model"] = list(measure_model(model, model_batches, bits=bits, rounds=rounds))
+            del model
         for name in geometries:
             status.update(f"Timing the update of {name}")
             rows = measure_update(SHAPES[name], batches, device, bits=bits, least_nbytes=state_mib << 20, rounds=rounds)
             report["update"][name] = list(rows)
-        if model_batches:
-            status.update("Timing a whole model")
-            model = random_model(device, torch.bfloat16 if device.type == "cuda" else torch.float32)
-            report["model"] = list(measure_model(model, model_batches, bits=bits, rounds=rounds))
     return report
 
 
@@ -81,4 +84,4 @@ def show(console: Console, report: Report) -> None:
     for name, rows in report["update"].items():
         console.print(_update_table(name, list(rows)))
     if report["model"]:
-        console.print(_model_table(report["model"]))
+        console.print(_model_table(report["model"], report["dtype"]))

@@ -194,6 +194,9 @@ def bench(
     update: Annotated[bool, Option(help="Time the state update alone.")] = True,
     model: Annotated[bool, Option(help="Time a whole model of random weights, which takes 3 GB.")] = True,
     device: Annotated[Literal["cpu", "cuda"] | None, Option(help="By default, CUDA if there is one.")] = None,
+    dtype: Annotated[
+        Literal["float32", "bfloat16"] | None, Option(help="The whole model's. By default, bfloat16 only on CUDA.")
+    ] = None,
     bits: Annotated[float, Option(min=3, max=10, help="The budget of the plans.")] = 6,
     state_mib: Annotated[int, Option(min=1, help="State for each contender: more than any cache.")] = 128,
     rounds: Annotated[int, Option(min=2, help="Timed rounds, after one to warm up.")] = 5,
@@ -203,4 +206,4 @@ def bench(
     from .bench import run, show
 
     sizes = geometry if update else [], batch, model_batch if model else []
-    run_command(lambda: run(*sizes, device, bits, state_mib, rounds), show, as_json)
+    run_command(lambda: run(*sizes, device, bits, state_mib, rounds, dtype), show, as_json)
