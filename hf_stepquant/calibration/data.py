@@ -1,7 +1,7 @@
 """Turning what a user calls data into `[N, T]` token ids."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -71,20 +71,30 @@ def saved_tokenizer(model: Any) -> Any:
     return tokenizer
 
 
-def _text_of(row: Any, tokenizer: Any) -> str:
-    if isinstance(row, Mapping):
-        if (column := find_column(row, _TEXT_COLUMNS)) is None:
-            # A name that is not one word is a title, a line of data, or several names joined by semicolons.
-            candidates = [name for name, cell in row.items() if isinstance(cell, str)]
-            if len(candidates) != 1 or not candidates[0].isidentifier():
-                raise unclear_column(row, "text")
-            column = candidates[0]
-        row = row[column]
-        if column.strip().lower() == "messages" and row:
-            row = tokenizer.apply_chat_template(_chat(row), tokenize=False)
-    if row is not None and not isinstance(row, str):
-        raise TypeError(f"The data must hold text, not {type(row).__name__}.")
-    return with_plain_newlines(row or "")
+def _text_column(row: Mapping[str, Any]) -> str:
+    if (column := find_column(row, _TEXT_COLUMNS)) is not None:
+        return column
+    # In a CSV file, numbers are strings too.
+    candidates = [name for name, cell in row.items() if isinstance(cell, str) and any(map(str.isalpha, cell))]
+    # A name that is not one word is a title, a line of data, or several names joined by semicolons.
+    if len(candidates) != 1 or not candidates[0].isidentifier():
+        raise unclear_column(row, "text")
+    return candidates[0]
+
+
+def _texts(rows: Iterable[Any], tokenizer: Any) -> Iterator[str]:
+    column = ""
+    for row in rows:
+        if isinstance(row, Mapping):
+            if all(cell is None or (isinstance(cell, str) and not cell.strip()) for cell in row.values()):
+                continue
+            column = column if column and column in row else _text_column(row)
+            row = row[column]
+            if column.strip().lower() == "messages" and row:
+                row = tokenizer.apply_chat_template(_chat(row), tokenize=False)
+        if row is not None and not isinstance(row, str):
+            raise TypeError(f"The data must hold text, not {type(row).__name__}.")
+        yield with_plain_newlines(row or "")
 
 
 def _chat(messages: Any) -> list[Any]:
@@ -104,8 +114,8 @@ def _tokenize(rows: Iterable[Any], tokenizer: Any, enough: int) -> list[int]:
     """The rows' tokens, end to end, with each row on lines of its own. Stops reading once it has enough."""
     tokens: list[int] = []
     piece = ""
-    for row in rows:
-        if (text := _text_of(row, tokenizer)).strip():
+    for text in _texts(rows, tokenizer):
+        if text.strip():
             piece += text if text.endswith("\n") else text + "\n"
         if len(piece) >= PIECE_CHARACTERS:
             tokens += tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"]

@@ -77,6 +77,15 @@ def test_chat_messages_go_through_the_template(samples):
     assert samples(chats, tokenizer=tokenizer) == samples([f"user: {line}" for line in LINES])
 
 
+def test_a_column_of_numbers_is_not_taken_for_the_text(samples, tmp_path):
+    with (path := tmp_path / "data.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([["id", "body"], ["", ""], *enumerate(LINES)])
+    assert samples(path) == samples(LINES)
+    path.write_text("id\n" + "12\n" * 200)
+    with pytest.raises(ValueError, match="which of the columns"):
+        samples(path)
+
+
 def test_chat_messages_in_a_spreadsheet_are_json(samples, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(ASSETS / "gdn")
     tokenizer.chat_template = "{{ messages[0].content }}"
