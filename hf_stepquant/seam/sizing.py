@@ -45,10 +45,11 @@ def _skip_recurrence(stock: Callable[..., Any], query: Tensor, key: Tensor, valu
 def footprint(config: Any, dtype: torch.dtype, context: int) -> Footprint:
     shape = state_shape(config)
     intercept(shape.model_type)
+    # Sparse attention selects tokens by their values, which meta tensors lack. It caches them all either way.
+    select_all = fx_config.patch(meta_nonzero_assume_all_nonzero=True)  # type: ignore[attr-defined]  # Added at import.
     reset = listener.set(_skip_recurrence)
     try:
-        # Sparse attention selects tokens by their values, which meta tensors lack. It caches them all either way.
-        with torch.device("meta"), torch.no_grad(), fx_config.patch(meta_nonzero_assume_all_nonzero=True):
+        with torch.device("meta"), torch.no_grad(), select_all:
             options = {"dtype": dtype, "experts_implementation": "batched_mm"}
             model = auto_class(config).from_config(copy.deepcopy(config), **options).eval()
             cache = DynamicCache(config=model.config)
