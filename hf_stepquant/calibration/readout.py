@@ -18,7 +18,9 @@ from .prefill import Prefills, RowErrors
 
 MIN_BITS, MAX_BITS = 3, 10
 WINDOWS = (1, 2, 3, 4, 6, 8, 12, 16)
-# A page with no window has no FP32 decay, so a quiet head loses a slow one. It is chosen only if twice as good.
+# A page with no window has no FP32 decay, so a quiet head loses a slow one. Where a window fits, it is given up only
+# if the heads are so small that it takes more than this many bits a value, and then only for half the error.
+_CHEAP_WINDOW_BITS = 1
 _WINDOWLESS_GAIN = 0.5
 PROBES = 16
 # Layers wait, up to this many bytes of their inputs, so that one backward sweep serves them all.
@@ -108,21 +110,21 @@ def check_budget(shape: StateShape, bits: float, window: int | None) -> None:
         )
 
 
+def _candidate_windows(shape: StateShape, bits: float) -> tuple[int, ...]:
+    cheap = 8 * (least_nbytes(shape, 2) - least_nbytes(shape, 1)) <= _CHEAP_WINDOW_BITS * shape.values
+    return WINDOWS[1:] if cheap and _spare_steps(shape, bits, 2) >= 0 else WINDOWS
+
+
 def allocate(
     shape: StateShape, bits: float, window: int | None, impact: Tensor, distortion: Tensor
 ) -> tuple[Tensor, int]:
     """Each row's width, and the window. A longer one leaves fewer bits for codes, but rounds them less often."""
     costs = (impact[..., None] * distortion).flatten(0, 2)
     options = []
-    for size in WINDOWS if window is None else (window,):
+    for size in _candidate_windows(shape, bits) if window is None else (window,):
         if (steps := _spare_steps(shape, bits, size)) >= 0:
             choices = allocate_by_multiplier(costs, steps)
-            options.append(
-                (
-                    float(costs.gather(1, choices[:, None]).sum()) / (size if size > 1 else _WINDOWLESS_GAIN),
-                    size,
-                    choices,
-                )
-            )
+            error = float(costs.gather(1, choices[:, None]).sum())
+            options.append((error / (size if size > 1 else _WINDOWLESS_GAIN), size, choices))
     _, window, choices = min(options, key=lambda option: option[:2])
     return (WIDTHS[0] + 2 * choices).view(shape.row_shape), window

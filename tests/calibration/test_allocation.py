@@ -115,3 +115,14 @@ def test_the_window_shrinks_with_the_budget_and_with_the_heads():
     assert statistics.plan(3).window < statistics.plan(6).window
     small = StateShape("test", (0,), Geometry("kda", 2, 2, 32, 32))
     assert uncalibrated_plan(small).window < uncalibrated_plan(KIMI_48B).window == 8
+
+
+@pytest.mark.parametrize("heads", [1, 2, 3, 4])
+def test_full_size_heads_keep_a_window_at_the_smallest_budget(heads):
+    shape = StateShape("test", (0,), Geometry("kda", heads, heads, 128, 128))
+    assert all(synthetic_statistics(shape, "readout", seed).plan(3).window > 1 for seed in range(4))
+
+
+def test_small_heads_go_without_a_window_that_does_not_fit():
+    shape = StateShape("test", (0,), Geometry("kda", 2, 2, 64, 64))
+    assert synthetic_statistics(shape, "readout").plan(3).window == 1
