@@ -30,7 +30,7 @@ from hf_stepquant_kernels.selftest import make_layout, make_state, make_token
 from hf_stepquant_kernels.triton import page
 
 REAL = {**SHAPES, "olmo-hybrid": StateShape("olmo_hybrid", (0,), Geometry("gdn", 30, 30, 96, 192))}
-ODD = Geometry("kda", 2, 2, 12, 20)
+EDGES = {"odd": Geometry("kda", 2, 2, 12, 20), "largest": Geometry("kda", 2, 2, 256, 256)}
 
 
 class AbsentGpu:
@@ -47,23 +47,24 @@ class AbsentGpu:
         return 0
 
 
-def compile_operations(geometry: Geometry, layout: Layout, dtype: torch.dtype) -> Iterator[tuple[str, Any]]:
+def compile_operations(geometry: Geometry, layout: Layout, dtype: torch.dtype) -> Iterator[tuple[str, Any, int]]:
+    """Each operation's name, its kernel, and how many programs share a head."""
     state, token = make_state(geometry, 1), Token(*(x.contiguous().clone() for x in make_token(geometry, 1, dtype)))
     pages = torch.zeros(1, layout.spec.page_nbytes, dtype=torch.uint8)
     scratch = kernels.new_scratch(pages, layout)
     compiled, run = [], triton.JITFunction.run
 
     def compile_only(kernel: Any, *arguments: Any, **settings: Any) -> None:
-        compiled.append(run(kernel, *arguments, **{**settings, "warmup": True}))
+        compiled.append((run(kernel, *arguments, **{**settings, "warmup": True}), settings["grid"][1]))
 
     operations = {"pack": (state,), "unpack": (pages,), "step": (pages, scratch, token), "flush": (pages, scratch)}
     for name, arguments in operations.items():
         with mock.patch.object(triton.JITFunction, "run", compile_only):
             getattr(kernels, name)(*arguments, layout, "triton")
-        yield name, compiled.pop()
+        yield name, *compiled.pop()
 
 
-def costs(kernel: Any, geometry: Geometry) -> dict[str, Any]:
+def costs(kernel: Any, programs: int, geometry: Geometry) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         (cubin := Path(folder, "kernel.cubin")).write_bytes(kernel.asm["cubin"])
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
@@ -87,7 +88,7 @@ def costs(kernel: Any, geometry: Geometry) -> dict[str, Any]:
         "shared_bytes": kernel.metadata.shared,
         "code_load_bits": sorted(code_loads),
         "instructions_a_value": round(
-            instructions * 32 * kernel.metadata.num_warps / geometry.key_dim / geometry.value_dim, 1
+            instructions * 32 * kernel.metadata.num_warps * programs / geometry.key_dim / geometry.value_dim, 1
         ),
     }
 
@@ -105,10 +106,11 @@ def traffic(plan: QuantPlan) -> dict[str, float]:
 
 def report(architecture: int, name: str, method: str, dtype: torch.dtype) -> dict[str, Any]:
     triton.runtime.driver.set_active(AbsentGpu(architecture))
-    plan = None if name == "odd" else benchmark_plans(REAL[name], 6)[method]
-    geometry = plan.shape.geometry if plan else ODD
+    plan = None if name in EDGES else benchmark_plans(REAL[name], 6)[method]
+    geometry = plan.shape.geometry if plan else EDGES[name]
     layout = make_layout(geometry, method, plan.window if plan else 3)  # Every width, which is the most work.
-    operations = {op: costs(kernel, geometry) for op, kernel in compile_operations(geometry, layout, dtype)}
+    compiled = compile_operations(geometry, layout, dtype)
+    operations = {op: costs(kernel, programs, geometry) for op, kernel, programs in compiled}
     step, flush = (operations[op]["instructions_a_value"] for op in ("step", "flush"))
     return {
         "target": f"sm_{architecture}",
@@ -124,7 +126,7 @@ def report(architecture: int, name: str, method: str, dtype: torch.dtype) -> dic
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--architectures", type=int, nargs="+", default=[80, 90])
-    parser.add_argument("--geometries", nargs="+", choices=[*REAL, "odd"], default=["qwen3.8-27b", "kimi-linear-48b"])
+    parser.add_argument("--geometries", nargs="+", choices=[*REAL, *EDGES], default=["qwen3.8-27b", "kimi-linear-48b"])
     parser.add_argument("--methods", nargs="+", choices=kernels.METHODS, default=kernels.METHODS)
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each case")

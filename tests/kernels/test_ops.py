@@ -77,7 +77,7 @@ assert torch.get_num_threads() == 1 and "transformers" not in sys.modules
     ("geometries", "dtype"),
     [
         (["odd"], "float32"),
-        pytest.param(["odd"], "float16", marks=pytest.mark.slow),
+        pytest.param(["odd", "largest"], "float16", marks=pytest.mark.slow),
         pytest.param(["qwen3.8-27b", "kimi-linear-48b", "olmo-hybrid"], "bfloat16", marks=pytest.mark.slow),
     ],
 )

@@ -13,6 +13,8 @@ from .rewrite import rewrite_kernel
 
 # Launch settings, which `scripts/gpu_check` sweeps.
 TUNING = {"step_warps": 1, "step_rows": 16, "flush_run": 16, "flush_values_per_thread": 64}
+# Unpacking sends its tile through shared memory, which a whole head can overflow.
+_UNPACK_ROWS = 32
 
 
 def obstacle(device: torch.device) -> str | None:
@@ -49,15 +51,20 @@ def _constants(spec: Spec) -> dict[str, int]:
 
 def _launch(kernel: Any, pages: Tensor, floats: Tensor, layout: Layout, *arguments: Any, **settings: int) -> None:
     spec, tables = layout.spec, (layout.rows, layout.levels, layout.heads)
-    settings.update(_constants(spec), enable_fp_fusion=True)
+    settings = {**_constants(spec), **settings, "enable_fp_fusion": True}
+    grid = (pages.shape[0] * spec.value_heads, triton.cdiv(spec.key_dim, settings["BK"]))
     with torch.cuda.device(pages.device if pages.is_cuda else -1):
-        kernel[(pages.shape[0] * spec.value_heads,)](pages, floats, *tables, spec.page_nbytes, *arguments, **settings)
+        kernel[grid](pages, floats, *tables, spec.page_nbytes, *arguments, **settings)
 
 
 def _rewrite(pages: Tensor, floats: Tensor, layout: Layout, *, from_page: bool, to_page: bool) -> None:
     constants = _constants(layout.spec)
-    warps = min(max(constants["BK"] * constants["BV"] // (32 * TUNING["flush_values_per_thread"]), 1), 16)
+    rows = constants["BK"] if to_page else min(constants["BK"], _UNPACK_ROWS)
+    values = rows * constants["BV"]
+    # 16 warps leave a thread 128 registers, too few for sm_90's matrix instruction over a 256×256 tile.
+    warps = min(max(values // (32 * TUNING["flush_values_per_thread"]), 1), 16 if values < 256 * 256 else 8)
     settings = {
+        "BK": rows,
         "BS": max(triton.next_power_of_2(layout.spec.window - 1), 16),
         "RUN": TUNING["flush_run"],
         "READOUT": layout.spec.readout,

@@ -1,4 +1,4 @@
-"""The operations that hold a whole head on chip: pack, unpack and flush."""
+"""Pack and flush, which hold a whole head on chip, and unpack, which takes `BK` of its rows at a time."""
 
 import triton
 import triton.language as tl
@@ -74,6 +74,8 @@ def rewrite_kernel(
                 return
 
     i_row, i_column = tl.arange(0, BK), tl.arange(0, BV)
+    if not TO_PAGE:
+        i_row += tl.program_id(1) * BK
     m_row, m_column = i_row < K, i_column < V
     p_dense = p_floats + i_item * K * V + i_row[:, None] * V + i_column[None, :]
     m_dense = m_row[:, None] & m_column[None, :]
