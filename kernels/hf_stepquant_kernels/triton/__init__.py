@@ -1,4 +1,4 @@
-"""The GPU backend: Triton kernels with one program for each head of each request."""
+"""The GPU backend: Triton kernels with one program for each head of each request, or several to unpack it."""
 
 import functools
 from typing import Any
