@@ -14,7 +14,7 @@ import torch
 from huggingface_hub import CommitInfo
 from torch import Tensor
 
-from hf_stepquant_kernels import Layout, build_layout
+from hf_stepquant_kernels import PIVOT, WIDTHS, Layout, build_layout
 
 from .card import update_card
 from .hub import push_plan
@@ -68,6 +68,8 @@ class QuantPlan:
         profile: Tensor | None = None,
     ) -> "QuantPlan":
         """A plan from `[delta-rule layers, value heads, key dim]` widths and impacts."""
+        if not set(bits.unique().tolist()) <= {*WIDTHS, PIVOT}:  # The kernels take more, and the file format does not.
+            raise ValueError(f"a plan takes the widths {WIDTHS}, and {PIVOT} for pivots, not {bits.unique().tolist()}")
         impacts = [None] * len(bits) if impact is None else impact
         layouts = {
             index: build_layout(shape.geometry, layer_bits, layer_impact, method=method, window=window)

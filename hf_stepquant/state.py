@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import hf_stepquant_kernels as kernels
-from hf_stepquant_kernels import Layout, Token
+from hf_stepquant_kernels import Keys, Layout, Token
 
 _BYPASSED = (
     "Code that hf_stepquant does not intercept took a packed state for a tensor ({use}). Load the model without remote "
@@ -16,24 +16,16 @@ _BYPASSED = (
 
 
 class Workspace:
-    """What the layers of one cache share: the choice of backend, scratch, and the side stream if it is used."""
+    """What the layers of one cache share: the choice of backend, and the side stream if it is used."""
 
     def __init__(self, backend: str, side_stream: bool) -> None:
         if backend not in kernels.BACKENDS:
             raise ValueError(f"backend must be one of {kernels.BACKENDS}, not {backend!r}.")
         self.backend, self.side_stream = backend, side_stream
-        self._scratch: dict[torch.device, Tensor] = {}
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Workspace, (self.backend, self.side_stream)
-
-    def scratch_for(self, pages: Tensor, layout: Layout) -> Tensor:
-        if self.side_stream:  # A layer's flush is still reading its scratch while later layers step.
-            return kernels.new_scratch(pages, layout)
-        if pages.device not in self._scratch or len(self._scratch[pages.device]) != len(pages):
-            self._scratch[pages.device] = kernels.new_scratch(pages, layout)
-        return self._scratch[pages.device]
 
     def stream_for(self, device: torch.device) -> torch.cuda.Stream:
         if device.type != "cuda":
@@ -43,70 +35,113 @@ class Workspace:
         return self._streams[device]
 
 
+def _flattened(token: Token) -> Token:
+    return Token(*[x.flatten(0, 1) for x in token])
+
+
 class PackedState:
     """Stands where transformers keeps a `[B, H, K, V]` tensor, with the few tensor methods that it calls on one.
 
+    Methods that take tokens take `[B, T, ...]` tensors, and return a `[B, T, H, V]` output.
+
     Attributes:
-        preserve: Whether `advance` must leave this state as it is, for a later rollback, and return a new one.
+        keep: While tokens may yet be rolled back, how many of a call's last ones may be. Otherwise None.
+        drafts: Records `[B, n, H, bytes]` of the updates of such tokens, in order. They are not in the pages.
     """
 
-    def __init__(self, pages: Tensor, layout: Layout, workspace: Workspace, preserve: bool = False) -> None:
-        self._pages, self.layout, self.workspace, self.preserve = pages, layout, workspace, preserve
+    def __init__(
+        self,
+        pages: Tensor,
+        layout: Layout,
+        workspace: Workspace,
+        keep: int | None = None,
+        drafts: tuple[Tensor, ...] = (),
+    ) -> None:
+        self._pages, self.layout, self.workspace, self.keep, self.drafts = pages, layout, workspace, keep, drafts
         self.backend = kernels.choose_backend(workspace.backend, pages.device)
-        self._scratch = workspace.scratch_for(pages, layout)
         self._stream = workspace.stream_for(pages.device) if workspace.side_stream else None
-        self._flushed: torch.cuda.Event | None = None
-
-    @classmethod
-    def pack(cls, state: Tensor, layout: Layout, workspace: Workspace) -> "PackedState":
-        backend = kernels.choose_backend(workspace.backend, state.device)
-        return cls(kernels.pack(state, layout, backend), layout, workspace)
+        self._committed: torch.cuda.Event | None = None
 
     @property
     def pages(self) -> Tensor:
-        """uint8 `[B, page bytes]`, safe to use on the current stream."""
-        if self._flushed is not None:
-            torch.cuda.current_stream(self._pages.device).wait_event(self._flushed)
+        """uint8 `[B, page bytes]`, without the drafts, and safe to use on the current stream."""
+        if self._committed is not None:
+            torch.cuda.current_stream(self._pages.device).wait_event(self._committed)
         return self._pages
 
     @property
     def buffers(self) -> tuple[Tensor, ...]:
         """Every tensor that a decode step touches."""
-        return self._pages, self._scratch, self.layout.rows, self.layout.levels, self.layout.heads
+        return self._pages, self.layout.rows, self.layout.levels, self.layout.heads
 
     def dense(self) -> Tensor:
-        return kernels.unpack(self.pages, self.layout, self.backend)
+        return kernels.unpack(self._current_pages(), self.layout, self.backend)
 
-    def advance(self, token: Token) -> tuple[Tensor, "PackedState"]:
-        """Return the token's `[B, H, V]` output and the state after it."""
-        state = self.clone() if self.preserve else self
-        return state._advance_in_place(token), state
+    def store(self, state: Tensor) -> None:
+        """Round a dense state into the pages, in place."""
+        self.drafts = ()
+        kernels.pack_into(self.pages, state, self.layout, self.backend)
 
-    def _advance_in_place(self, token: Token) -> Tensor:
-        pages, scratch = self.pages, self._scratch
+    @property
+    def draft_count(self) -> int:
+        return sum(records.shape[1] for records in self.drafts)
+
+    def commit(self, rejected: int = 0) -> None:
+        """Put all but the last `rejected` drafts into the pages, and forget them all."""
+        left = self.draft_count - rejected
+        while self.drafts:
+            records, self.drafts = self.drafts[0][:, :left], self.drafts[1:]
+            kernels.commit(self.pages, records.flatten(0, 1), self.layout, self.backend)
+            left -= records.shape[1]
+
+    def _current_pages(self) -> Tensor:
+        """Pages to read. Those of a state with drafts are a copy."""
+        if not self.drafts:
+            return self.pages
+        state = self.clone()
+        state.commit()
+        return state.pages
+
+    def decode(self, token: Token, keys: Keys) -> Tensor:
+        """Step through the tokens, in place."""
+        self.commit()
+        pages, flat = self.pages, _flattened(token)
         if self._stream is None:
-            return kernels.decode(pages, scratch, token, self.layout, self.backend)
-        output = kernels.step(pages, scratch, token, self.layout, self.backend)
+            return kernels.decode(pages, flat, self.layout, self.backend, keys=keys).view(token.value.shape)
+        output, records = kernels.verify(pages, flat, self.layout, self.backend, keys=keys)
         self._stream.wait_stream(torch.cuda.current_stream(pages.device))
         with torch.cuda.stream(self._stream):
-            kernels.flush(pages, scratch, self.layout, self.backend)
-        self._flushed = self._stream.record_event()
-        for tensor in self.buffers:
+            kernels.commit(pages, records, self.layout, self.backend)
+        self._committed = self._stream.record_event()
+        for tensor in (*self.buffers, records):
             tensor.record_stream(self._stream)
-        return output
+        return output.view(token.value.shape)
 
-    def _holding(self, pages: Tensor) -> "PackedState":
-        return PackedState(pages, self.layout, self.workspace, self.preserve)
+    def prefill(self, token: Token, keys: Keys) -> Tensor:
+        """Run the tokens in FP32 and round once, in place."""
+        self.commit()
+        output = kernels.prefill(self.pages, _flattened(token), self.layout, self.backend, keys=keys)
+        return output.view(token.value.shape)
+
+    def verify(self, token: Token, keys: Keys) -> Tensor:
+        """The output of `decode`. The tokens' updates join the drafts, and the pages stay as they are."""
+        output, records = kernels.verify(self._current_pages(), _flattened(token), self.layout, self.backend, keys=keys)
+        self.drafts += (records.unflatten(0, token.value.shape[:2]),)
+        return output.view(token.value.shape)
+
+    def _holding(self, pages: Tensor, *drafts: Tensor) -> "PackedState":
+        return PackedState(pages, self.layout, self.workspace, self.keep, drafts)
 
     def clone(self) -> "PackedState":
-        return self._holding(self.pages.clone())
+        return self._holding(self.pages.clone(), *self.drafts)
 
     def index_select(self, dim: int, index: Tensor) -> "PackedState":
-        return self._holding(self.pages.index_select(dim, index))
+        return self._holding(*(tensor.index_select(dim, index) for tensor in (self.pages, *self.drafts)))
 
     def zero_(self) -> None:
         """A page of zero bytes is a zero state."""
         self.pages.zero_()
+        self.drafts = ()
 
     def to(self, dtype: torch.dtype) -> "PackedState":
         """KDA layers ask for their state in FP32, which is what this one unpacks to."""
@@ -120,7 +155,7 @@ class PackedState:
         raise RuntimeError(_BYPASSED.format(use=function.__name__))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PackedState, (self.pages, self.layout, self.workspace, self.preserve)
+        return PackedState, (self.pages, self.layout, self.workspace, self.keep, self.drafts)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedState":
-        return PackedState(self.pages.clone(), self.layout, copy.deepcopy(self.workspace, memo), self.preserve)
+        return PackedState(self.pages.clone(), self.layout, copy.deepcopy(self.workspace, memo), self.keep, self.drafts)

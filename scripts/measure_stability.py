@@ -35,16 +35,16 @@ CASES: dict[str, dict[str, float]] = {
 }
 
 
-def _setting(name: str, default: float) -> Tensor:
-    return torch.tensor([float(case.get(name, default)) for case in CASES.values()]).view(-1, 1, 1)
-
-
-def sequence(gate: str, heads: int, generator: torch.Generator) -> tuple[Tensor, Iterator[Token]]:
+def sequence(gate: str, cases: Sequence[str], heads: int, generator: torch.Generator) -> tuple[Tensor, Iterator[Token]]:
     """The first state of every case, and their tokens without end."""
-    shape = (len(CASES), heads, DIM)
-    spike = torch.where(torch.arange(DIM) == 5, _setting("outlier", 1), 1)
-    value_scale, one_key = spike * _setting("magnitude", 1), _setting("one_key", 0) > 0
-    log_decay, beta = _setting("log_decay", torch.nan), _setting("beta", torch.nan)[..., 0]
+
+    def setting(name: str, default: float) -> Tensor:
+        return torch.tensor([float(CASES[case].get(name, default)) for case in cases]).view(-1, 1, 1)
+
+    shape = (len(cases), heads, DIM)
+    spike = torch.where(torch.arange(DIM) == 5, setting("outlier", 1), 1)
+    value_scale, one_key = spike * setting("magnitude", 1), setting("one_key", 0) > 0
+    log_decay, beta = setting("log_decay", torch.nan), setting("beta", torch.nan)[..., 0]
     fixed_key = torch.randn(shape, generator=generator)
     state = torch.randn(*shape, DIM, generator=generator) * spike[..., None] * value_scale[..., None, :]
 
@@ -64,7 +64,13 @@ def sequence(gate: str, heads: int, generator: torch.Generator) -> tuple[Tensor,
 
 
 def relative_errors(
-    gate: str, budgets: Sequence[float], steps: int, backend: str, samples: int = 64, heads: int = 1
+    gate: str,
+    budgets: Sequence[float],
+    steps: int,
+    backend: str,
+    samples: int = 64,
+    heads: int = 1,
+    cases: Sequence[str] = tuple(CASES),
 ) -> Tensor:
     """`[budgets, cases, 1 + samples]`: ‖packed − exact‖ / ‖exact‖ after the first packing, then at even intervals.
 
@@ -72,9 +78,8 @@ def relative_errors(
     """
     statistics = synthetic_statistics(StateShape("synthetic", (0,), Geometry(gate, heads, heads, DIM, DIM)), "readout")
     layouts = [statistics.plan(bits)._layout(0, torch.device("cpu")) for bits in budgets]
-    exact, tokens = sequence(gate, heads, torch.Generator().manual_seed(0))
+    exact, tokens = sequence(gate, cases, heads, torch.Generator().manual_seed(0))
     packed = [(kernels.pack(exact, layout, backend), layout) for layout in layouts]
-    scratch = kernels.new_scratch(*packed[0])
 
     def errors() -> Tensor:
         dense = torch.stack([kernels.unpack(pages, layout, backend) for pages, layout in packed]).double()
@@ -83,10 +88,10 @@ def relative_errors(
     history = [errors()]
     for step, token in zip(range(1, steps + 1), tokens, strict=False):
         key = kernels.normalize(token.key)[..., None]
-        exact *= token.log_decay.exp().view(len(CASES), heads, -1, 1)
+        exact *= token.log_decay.exp().view(len(cases), heads, -1, 1)
         exact.addcmul_(key, token.beta[..., None, None] * (token.value[..., None, :] - key.mT @ exact))
         for pages, layout in packed:
-            kernels.decode(pages, scratch, token, layout, backend)
+            kernels.decode(pages, token, layout, backend)
         if step % (steps // samples) == 0:
             history.append(errors())
     return torch.stack(history, dim=-1)

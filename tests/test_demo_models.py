@@ -71,3 +71,20 @@ def test_generate_on_triton_follows_the_reference(demo):
     expected, output = (generate(model, prompt, 16, cache_config={"backend": b})[0] for b in ("reference", "triton"))
     assert torch.equal(output.sequences, expected.sequences)
     assert relative_error(output.logits, expected.logits) < 0.01  # A few codes differ by a level.
+
+
+@pytest.mark.skipif(not hasattr(DynamicCache, "get_recurrent_states_to_keep"), reason="needs transformers 5.25")
+def test_prompt_lookup_with_10_drafts_holds_under_2_copies_of_the_state(demo):
+    plan, held = demo.readout.plan(6), []
+    cache = sq.StepQuantRecurrentCache(demo.model.config, plan)
+
+    def measure(*_):
+        states = [cache.layers[index].state for index in plan.layers]
+        tensors = [tensor for state in states for tensor in (state.pages, *state.drafts)]
+        held.append((states[0].draft_count, sum(tensor.untyped_storage().nbytes() for tensor in tensors)))
+
+    with demo.model.register_forward_hook(measure):
+        generate(demo.model, demo.token_ids[:1, :24].repeat(1, 3), 40, cache=cache, prompt_lookup_num_tokens=10)
+    drafts, nbytes = max(held)
+    assert drafts == 11
+    assert nbytes < 2 * plan.nbytes_per_request

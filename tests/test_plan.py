@@ -49,6 +49,13 @@ def test_a_plan_cannot_be_changed():
     assert plan.calibration
 
 
+@pytest.mark.parametrize("width", [0, 12])
+def test_format_version_1_has_no_room_for_the_other_widths_of_the_kernels(width):
+    shape = sq.QuantPlan.from_pretrained(PLAN).shape
+    with pytest.raises(ValueError, match="a plan takes the widths"):
+        sq.QuantPlan.build(shape, torch.full(shape.row_shape, width), method="readout")
+
+
 def assert_valid_or_refused(path):
     try:
         plan = sq.QuantPlan.from_pretrained(path)

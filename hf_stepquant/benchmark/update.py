@@ -1,6 +1,7 @@
 """The state update alone."""
 
 import dataclasses
+import functools
 import importlib.util
 import itertools
 import math
@@ -22,7 +23,7 @@ from .timing import Contender, free_nbytes, graphed, race
 
 # Layers of different widths that a plan is made for. The timed layers cycle through them.
 _PLANNED_LAYERS = 8
-BASELINES = ("transformers", "fused FP32")
+BASELINES = ("transformers", "fused FP32", "fused BF16")
 
 
 def _tokens(geometry: Geometry, batch: int, device: torch.device) -> Iterator[Token]:
@@ -57,37 +58,42 @@ def packed_contender(plan: QuantPlan, state: Tensor, least_nbytes: int, backend:
     layers = [
         (kernels.pack(state, layout, backend), layout) for layout in itertools.islice(itertools.cycle(layouts), count)
     ]
-    scratch, tokens = kernels.new_scratch(*layers[0]), _tokens(geometry, len(state), device)
+    tokens = _tokens(geometry, len(state), device)
 
     def run() -> None:
         for token in itertools.islice(tokens, plan.window):
             for pages, layout in layers:
-                kernels.decode(pages, scratch, token, layout, backend)
+                kernels.decode(pages, token, layout, backend)
 
     return Contender(graphed(run, device), plan.window * count * len(state) * geometry.value_heads)
 
 
-def _dense_contenders(shape: StateShape, state: Tensor, least_nbytes: int, backend: str) -> dict[str, Contender]:
-    device, count = state.device, math.ceil(least_nbytes / state.nbytes)
-    steps: dict[str, Callable[[Tensor, Token], Any]] = {
-        "transformers": stock_step(shape),
-        "fused FP32": lambda state, token: dense_step(state, token, backend),
-    }
-    if device.type == "cuda" and importlib.util.find_spec("fla"):
-        steps["fused FP32"] = _flash_linear_attention(shape.geometry.gate)
-    states, tokens = state.repeat(count, 1, 1, 1, 1), _tokens(shape.geometry, len(state), device)
-    copies, layers = torch.empty_like(states), states.unbind()
+def _layers_of(state: Tensor, least_nbytes: int) -> Tensor:
+    return state.repeat(math.ceil(least_nbytes / state.nbytes), 1, 1, 1, 1)
 
-    def through_layers(step: Callable[[Tensor, Token], Any]) -> Callable[[], Any]:
+
+def _dense_contenders(shape: StateShape, state: Tensor, least_nbytes: int, backend: str) -> dict[str, Contender]:
+    device, fused = state.device, functools.partial(dense_step, backend=backend)
+    has_fla = device.type == "cuda" and importlib.util.find_spec("fla")
+    states, tokens = _layers_of(state, least_nbytes), _tokens(shape.geometry, len(state), device)
+    copies = torch.empty_like(states)
+
+    def through_layers(step: Callable[[Tensor, Token], Any], states: Tensor) -> Contender:
+        layers = states.unbind()
+
         def run() -> None:
             token = next(tokens)
             for layer in layers:
                 step(layer, token)
 
-        return run
+        return Contender(graphed(run, device), states[..., 0, 0].numel())
 
-    runs = {name: through_layers(step) for name, step in steps.items()} | {"copy": lambda: copies.copy_(states)}
-    return {name: Contender(graphed(run, device), count * state[..., 0, 0].numel()) for name, run in runs.items()}
+    return {
+        "transformers": through_layers(stock_step(shape), states),
+        "fused FP32": through_layers(_flash_linear_attention(shape.geometry.gate) if has_fla else fused, states),
+        "fused BF16": through_layers(fused, _layers_of(state.bfloat16(), least_nbytes)),
+        "copy": Contender(graphed(lambda: copies.copy_(states), device), states[..., 0, 0].numel()),
+    }
 
 
 def benchmark_plans(shape: StateShape, bits: float) -> dict[str, QuantPlan]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hf_stepquant_kernels import PIVOT, WIDTHS, normalize
+from hf_stepquant_kernels import PIVOT, WIDTHS
 
 from ..seam import Trace
 from ..shape import StateShape
@@ -56,7 +56,7 @@ def _measure_gates(prefills: Prefills) -> tuple[Tensor, Tensor]:
 
     def visit(trace: Trace) -> None:
         sharers = geometry.value_heads // geometry.key_heads
-        query, key = (normalize(x).repeat_interleave(sharers, dim=1) for x in (trace.query, trace.key))
+        query, key = (trace.as_used(x).repeat_interleave(sharers, dim=1) for x in (trace.query, trace.key))
         log_decay = trace.log_decay.float()
         read = log_decay.exp() * (query - trace.beta.float() * (query * key).sum(-1, keepdim=True) * key)
         energy[trace.layer] += read.square().mean(0).cpu() / geometry.key_dim

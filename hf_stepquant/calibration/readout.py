@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hf_stepquant_kernels import WIDTHS, normalize
+from hf_stepquant_kernels import WIDTHS
 
 from ..budget import least_nbytes
 from ..seam import Trace
@@ -81,7 +81,7 @@ def row_weights(traces: Sequence[Trace], signs: Tensor) -> Tensor:
             torch.stack([getattr(trace, name)[start : start + _BLOCK] for trace in traces], 1).float()[..., None, :]
             for name in ("query", "key", "log_decay", "beta", "output")
         )
-        query, key = (normalize(x).repeat_interleave(heads // key_heads, dim=2) for x in (query, key))
+        query, key = (traces[0].as_used(x).repeat_interleave(heads // key_heads, dim=2) for x in (query, key))
         query = query * (key_dim * (output.square().mean(-1, keepdim=True) + _RMS_EPS)).rsqrt()
         steps = zip(signs[start : start + _BLOCK], query, key.mT, -beta * key, log_decay.exp(), strict=True)
         for sign, probe, column, erased, decay in reversed(list(steps)):
@@ -95,8 +95,9 @@ def row_weights(traces: Sequence[Trace], signs: Tensor) -> Tensor:
 def _spare_steps(shape: StateShape, bits: float, window: int) -> int:
     """How many times the budget lets a row grow by 2 bits. Negative if it cannot be met."""
     spare = math.floor(bits * shape.values / 8) - least_nbytes(shape, window)
-    padding = len(shape.layers) * (shape.geometry.words % 4)  # A page is rounded up to 4 bytes.
-    return spare if spare < 0 else max(spare - padding, 0) // shape.geometry.words
+    step_nbytes = 2 * shape.geometry.bit_nbytes
+    padding = len(shape.layers) * (step_nbytes % 4)  # A page is rounded up to 4 bytes.
+    return spare if spare < 0 else max(spare - padding, 0) // step_nbytes
 
 
 def check_budget(shape: StateShape, bits: float, window: int | None) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hf_stepquant_kernels import PIVOT
-from hf_stepquant_kernels.layout import HALF_MAX, HALF_MIN
+from hf_stepquant_kernels.numerics import HALF_MAX, HALF_MIN
 
 from ..seam import SimulatedCache
 

@@ -11,6 +11,7 @@ from transformers import Cache, DynamicCache, StaticCache
 from ..budget import uncalibrated_plan
 from ..plan import QuantPlan
 from ..state import PackedState, Workspace
+from .advancing import expect
 from .binding import check_fits, get_plan, marked_plan
 from .families import state_shape
 from .layer import PackedLayer
@@ -58,6 +59,13 @@ class StepQuantRecurrentCache(Cache):
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
         intercept(self.plan.shape.model_type)
+
+    def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
+        """A layer that asks would go on to feed its drafts one at a time. A packed state takes them all at once."""
+        if layer_idx is None or layer_idx not in self.plan.shape.layers:
+            return super().get_recurrent_states_to_keep(layer_idx)
+        expect(self.layers[layer_idx])
+        return 0
 
     @property
     def _states(self) -> dict[int, PackedState]:

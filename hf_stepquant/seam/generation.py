@@ -41,13 +41,14 @@ def _refuse_custom_loop(stock: Callable[..., Any], model: Any, *args: Any, **kwa
 
 
 def _stop_recording_afterwards(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Stock layers go on recording, so a later turn on the same cache would keep a copy of the state for each token."""
+    """Stock layers go on recording, so a later turn on the same cache would keep a record of each token."""
     layers = (layer for key in _packed_keys(kwargs) for layer in kwargs[key].layers)
     idle = [layer for layer in layers if getattr(layer, "record_past", None) is False]
-    result = stock(*args, **kwargs)
-    for layer in idle:
-        layer.record_past = False
-    return result
+    try:
+        return stock(*args, **kwargs)
+    finally:
+        for layer in idle:
+            layer.record_past = False
 
 
 def _packed_keys(arguments: dict[str, Any]) -> list[str]:

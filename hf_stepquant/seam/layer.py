@@ -22,38 +22,66 @@ class PackedLayer(LinearAttentionLayer):
     def state(self) -> PackedState | None:
         return self.recurrent_states[0]
 
-    def update_recurrent_state(self, recurrent_states: Any, state_idx: int = 0, **kwargs: Any) -> Any:
-        """Take the state that a forward pass ended with, or a list of its last few when drafts are being verified."""
-        if recurrent_states is not self.state:  # A plain decode step has already changed the pages in place.
-            self._replace(recurrent_states if isinstance(recurrent_states, list) else [recurrent_states])
-        return self.state
+    @property
+    def record_past(self) -> bool:
+        return self._record_past
 
-    @torch.compiler.disable
-    def _replace(self, states: list[Any]) -> None:
-        *earlier, state = (self._packed(state) for state in states)
-        if self.record_past:
-            if hasattr(self, "recurrent_states_history"):  # transformers 5.25 and up
-                self.recurrent_states_history[0] += [self.state, *earlier]
-        elif self.state is not None and self.state.pages.shape == state.pages.shape:
-            self.state.pages.copy_(state.pages)  # A captured CUDA graph holds the old address.
-            self.state.preserve = False
-            return
-        else:
-            for tensor in state.buffers:
-                torch._dynamo.mark_static_address(tensor)
-        self.recurrent_states[0], self.is_recurrent_states_initialized[0] = state, True
+    @record_past.setter
+    def record_past(self, recording: bool) -> None:
+        """transformers ends a recording by setting this. Either way, the drafts so far can no longer be undone."""
+        self._record_past = recording
+        if self.state is not None:
+            self.state.commit()
+            self.state.keep = self._keep
 
-    def _packed(self, state: PackedState | Tensor) -> PackedState:
-        if isinstance(state, Tensor):
-            share = head_share(state.shape[1], self.plan.shape.geometry.value_heads)
-            state = PackedState.pack(state, self.plan._layout(self.layer_idx, state.device, share), self.workspace)
-        state.preserve = self.record_past
-        return state
+    @property
+    def _keep(self) -> int | None:
+        return getattr(self, "recurrent_states_to_keep", 0) if self.record_past else None  # from transformers 5.25
 
     def activate_past_recording(self, *args: Any, **kwargs: Any) -> None:
         super().activate_past_recording(*args, **kwargs)
-        if self.state is not None:
-            self.state.preserve = True
+        self.record_past = True
+
+    def state_for(self, batch: int, heads: int, device: torch.device) -> PackedState:
+        """The state, if it is of that size, since a captured CUDA graph holds its address. Otherwise a new one."""
+        layout = self.plan._layout(self.layer_idx, device, head_share(heads, self.plan.shape.geometry.value_heads))
+        if self.state is None or self.state.layout is not layout or len(self.state.pages) != batch:
+            pages = torch.zeros(batch, layout.spec.page_nbytes, dtype=torch.uint8, device=device)
+            self._hold(PackedState(pages, layout, self.workspace, self._keep))
+        return self.recurrent_states[0]
+
+    def update_recurrent_state(self, recurrent_states: Any, state_idx: int = 0, **kwargs: Any) -> Any:
+        """Take the state that a forward pass ended with, or the last of a list of them."""
+        if recurrent_states is not self.state:  # Otherwise the pages have already changed in place.
+            self._replace(recurrent_states[-1] if isinstance(recurrent_states, list) else recurrent_states)
+        return self.state
+
+    @torch.compiler.disable
+    def _replace(self, state: PackedState | Tensor) -> None:
+        if isinstance(state, Tensor):
+            self.state_for(state.shape[0], state.shape[1], state.device).store(state)
+        elif state is not self.state:
+            own = self.state_for(len(state.pages), state.layout.spec.geometry.value_heads, state.pages.device)
+            own.pages.copy_(state.pages)
+            own.drafts = state.drafts
+
+    def _hold(self, state: PackedState) -> None:
+        for tensor in state.buffers:
+            torch._dynamo.mark_static_address(tensor)
+        self.recurrent_states[0], self.is_recurrent_states_initialized[0] = state, True
+
+    def crop(self, tokens_to_remove: int) -> None:
+        state, rejected = self.state, -int(tokens_to_remove)
+        if state is not None and self.record_past and rejected > state.draft_count:
+            raise ValueError(
+                f"The cache cannot roll back {rejected} tokens, since it has recorded only {state.draft_count}. Raise "
+                "recurrent_states_to_keep in activate_past_recording."
+            )
+        if state is not None and hasattr(self, "recurrent_states_history"):  # from transformers 5.25
+            self.recurrent_states_history[0] = [state] * rejected
+        super().crop(tokens_to_remove)
+        if state is not None:
+            state.commit(rejected)
 
     def batch_select_indices(self, indices: Any) -> None:
         if self.state is not None:

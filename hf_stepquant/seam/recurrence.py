@@ -1,6 +1,7 @@
 """Intercepting the functions that a family's layers call with their state.
 
-A packed state takes the packed path. Any other call passes through untouched, unless calibration is listening.
+A packed state takes the packed path. So does a prompt that is about to be packed. Any other call passes through
+untouched, unless calibration is listening.
 """
 
 import contextvars
@@ -12,11 +13,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.cache_utils import LinearAttentionLayer
 
 from hf_stepquant_kernels import Token
 
 from ..shape import StateShape
 from ..state import PackedState
+from .advancing import advance, expect, start, take_expected
 from .families import FUNCTIONS, GATES
 from .patching import wrap
 
@@ -49,6 +52,7 @@ def intercept(family: str) -> None:
     """Wrap one family's functions. A family that nobody packs is never imported or touched."""
     module = _modeling(family)
     with _lock:
+        wrap(LinearAttentionLayer, "update_conv_state", _around_convolution)
         for name in FUNCTIONS[GATES[family]]:
             function = getattr(module, name)
             if isinstance(function, torch.nn.Module):
@@ -58,45 +62,26 @@ def intercept(family: str) -> None:
                 wrap(module, name, _around_function)
 
 
+def _around_convolution(stock: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Every cache's layers come through here just before their recurrence, so what was expected is never stale."""
+    expect(None if layer.has_previous_state[0] else layer)
+    return stock(layer, *args, **kwargs)
+
+
 def _around_forward(forward: Callable[..., Any], module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
     return _around_function(functools.partial(forward, module), *args, **kwargs)
 
 
 def _around_function(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    layer = None if torch.compiler.is_compiling() else take_expected()
     if isinstance(kwargs.get("initial_state"), PackedState):
-        return _advance(stock, *args, **kwargs)
-    if torch.compiler.is_compiling() or (listen := listener.get()) is None:
+        return advance(stock, *args, **kwargs)
+    if torch.compiler.is_compiling():
         return stock(*args, **kwargs)
+    if (listen := listener.get()) is None:
+        return start(stock, layer, *args, **kwargs)
     listener.set(None)  # A kernelized function calls a copy of itself, which is the same call.
     try:
         return listen(stock, *args, **kwargs)
     finally:
         listener.set(listen)
-
-
-def _advance(
-    stock: Callable[..., Any],
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    *,
-    initial_state: PackedState,
-    **kwargs: Any,
-) -> tuple[Tensor, PackedState | Tensor]:
-    inputs = (query, key, value, g, beta)
-    if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
-        raise RuntimeError(
-            "Gradients cannot flow through a packed state. Call the model under torch.no_grad(), or train with "
-            "transformers' own cache."
-        )
-    if kwargs.get("cu_seqlens") is not None:
-        raise ValueError("A packed state holds one request in each batch row. Pad the batch instead of flattening it.")
-    if query.shape[1] == 0:
-        return value, initial_state
-    if query.shape[1] == 1:
-        output, state = initial_state.advance(Token(*[x[:, 0] for x in inputs]))
-        return output[:, None], state
-    # A longer chunk is a prompt: it runs in FP32, and the cache packs the state that it ends with.
-    return stock(query, key, value, g=g, beta=beta, initial_state=initial_state.dense(), **kwargs)

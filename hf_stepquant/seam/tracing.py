@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hf_stepquant_kernels import normalize
+
 from ..shape import StateShape
 from .calling import evaluating, input_device
 from .recurrence import intercept, listener
@@ -18,11 +20,12 @@ class Trace(NamedTuple):
 
     Attributes:
         layer: The layer's position among the delta-rule layers.
-        query, key: `[T, Hk, K]`, not yet normalised.
+        query, key: `[T, Hk, K]`, as the layer passed them.
         log_decay: `[T, Hv, 1 or K]`.
         beta: `[T, Hv, 1]`.
         output: `[T, Hv, V]`.
         states: The unquantised `[1, Hv, K, V]` state after each stop.
+        normalized: Whether the recurrence brought the query and the key to unit length.
     """
 
     layer: int
@@ -32,6 +35,11 @@ class Trace(NamedTuple):
     beta: Tensor
     output: Tensor
     states: list[Tensor]
+    normalized: bool = True
+
+    def as_used(self, x: Tensor) -> Tensor:
+        """Queries or keys in FP32, as the recurrence used them."""
+        return normalize(x) if self.normalized else x.float()
 
 
 def trace_layers(
@@ -58,7 +66,8 @@ def trace_layers(
             states = [gather_heads(state, 1, model) for state in states]
         repeats = key.shape[2] // shape.geometry.key_heads  # Some versions of transformers repeat q and k first.
         query, key = query[0, :, ::repeats], key[0, :, ::repeats]
-        visit(Trace(visited, query, key, g[0].reshape(*g.shape[1:3], -1), beta[0, ..., None], output[0], states))
+        gates, normalized = g[0].reshape(*g.shape[1:3], -1), kwargs.get("use_qk_l2norm_in_kernel", False)
+        visit(Trace(visited, query, key, gates, beta[0, ..., None], output[0], states, normalized))
         visited += 1
         return mine, None
 

@@ -1,9 +1,11 @@
 """The packed state's layout and its operations. Internal to hf_stepquant, and independent of transformers."""
 
 from .backends import BACKENDS, choose_backend, obstacle
-from .layout import METHODS, PIVOT, WIDTHS, Geometry, Layout, Token, build_layout
-from .ops import decode, flush, new_scratch, pack, step, unpack
-from .reference import normalize, round_trip
+from .calls import Keys, Requests, Token
+from .geometry import Geometry
+from .layout import METHODS, PIVOT, WIDTHS, Layout, build_layout
+from .ops import commit, decode, pack, pack_into, prefill, unpack, verify
+from .reference.recurrence import normalize, round_trip
 
 __all__ = [
     "BACKENDS",
@@ -11,17 +13,20 @@ __all__ = [
     "PIVOT",
     "WIDTHS",
     "Geometry",
+    "Keys",
     "Layout",
+    "Requests",
     "Token",
     "build_layout",
     "choose_backend",
+    "commit",
     "decode",
-    "flush",
-    "new_scratch",
     "normalize",
     "obstacle",
     "pack",
+    "pack_into",
+    "prefill",
     "round_trip",
-    "step",
     "unpack",
+    "verify",
 ]

@@ -14,7 +14,7 @@ logger = logging.getLogger("hf_stepquant")
 
 @functools.cache
 def load_backend(name: str) -> ModuleType:
-    """A module with `pack`, `unpack`, `step`, `flush`, `decode` and `obstacle`, as `reference` defines them."""
+    """A module with the operations of `ops` and `obstacle`, as `reference` defines them."""
     return importlib.import_module(f"{__package__}.{name}")
 
 
@@ -37,5 +37,11 @@ def choose_backend(name: str, device: torch.device) -> str:
         return wanted
     if name != "auto":
         raise ValueError(f"The {name!r} backend cannot run on {device}: {cause}. Use backend='auto'.")
-    logger.warning("Using the slow 'reference' backend. The %r backend cannot run on %s: %s.", wanted, device, cause)
+    logger.warning(
+        "The %r backend cannot run on %s: %s. The 'reference' backend will be used. It saves the memory, but updates "
+        "the state more than ten times as slowly as transformers' own cache.",
+        wanted,
+        device,
+        cause,
+    )
     return "reference"

@@ -1,145 +1,179 @@
-"""The operations on pages, as `torch.library` operators that a compiled graph can hold.
+"""The operations on a pool of pages, as `torch.library` operators that a compiled graph can hold.
 
-Pages are uint8 `[B, page_nbytes]`. `backend` is a name that `choose_backend` returned. The compiled backends address
-memory by the layout alone, so every shape is checked here.
+`pages` is uint8 `[pages, page_nbytes or more]`, with any stride between pages, and changes in place. `requests` picks
+pages from it and says which tokens are whose. By default request n has page n. `backend` is a name that
+`choose_backend` returned. Outputs are `[T, Hv, V]`, in the query's dtype.
 """
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .backends import load_backend
-from .layout import Layout, Spec, Token
+from .calls import (
+    INDICES,
+    Keys,
+    Requests,
+    Token,
+    check,
+    checked_inputs,
+    checked_pool,
+    checked_vector,
+    count_requests,
+)
+from .layout import Layout
+from .spec import Spec
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_ALL, _UNIT_KEYS = Requests(), Keys()
 
 
 def pack(state: Tensor, layout: Layout, backend: str) -> Tensor:
-    """Round a dense `[B, Hv, K, V]` state into new pages, with an empty window."""
-    return torch.ops.hf_stepquant.pack(*layout, backend, state.detach().float())
-
-
-def unpack(pages: Tensor, layout: Layout, backend: str) -> Tensor:
-    """The FP32 `[B, Hv, K, V]` state that the pages hold, pending updates included."""
-    return torch.ops.hf_stepquant.unpack(*layout, backend, pages)
-
-
-def step(pages: Tensor, scratch: Tensor, token: Token, layout: Layout, backend: str) -> Tensor:
-    """Return the token's `[B, Hv, V]` output, in the query's dtype, and record its update. No code is written.
-
-    The update joins the window if there is room. Otherwise it goes to `scratch`, and `flush` must come next.
-    """
-    return torch.ops.hf_stepquant.step(*layout, backend, pages, scratch, *token)
-
-
-def flush(pages: Tensor, scratch: Tensor, layout: Layout, backend: str) -> None:
-    """Round the window and the update in `scratch` into the codes. Pages whose window isn't full stay as they are."""
-    torch.ops.hf_stepquant.flush(*layout, backend, pages, scratch)
-
-
-def decode(pages: Tensor, scratch: Tensor, token: Token, layout: Layout, backend: str) -> Tensor:
-    """`step`, then `flush`, in one call."""
-    return torch.ops.hf_stepquant.decode(*layout, backend, pages, scratch, *token)
-
-
-def new_scratch(pages: Tensor, layout: Layout) -> Tensor:
-    """Room for one unrounded update: each head's key, decay and `u`. Layers of one geometry can share it."""
-    return pages.new_empty(_scratch_shape(pages, layout.spec), dtype=torch.float32)
-
-
-def _scratch_shape(pages: Tensor, spec: Spec) -> tuple[int, ...]:
-    return pages.shape[0], spec.value_heads, 2 * spec.key_dim + spec.value_dim
-
-
-def _state_shape(batch: Tensor, spec: Spec) -> tuple[int, ...]:
-    return batch.shape[0], spec.value_heads, spec.key_dim, spec.value_dim
-
-
-def _check(name: str, tensor: Tensor, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...], layout: Layout) -> None:
-    if tensor.shape != shape or tensor.dtype not in dtypes or tensor.device != layout.rows.device:
-        raise ValueError(
-            f"The packed state needs {name} of shape {shape} in {' or '.join(map(str, dtypes))} on "
-            f"{layout.rows.device}, and got {(*tensor.shape,)} in {tensor.dtype} on {tensor.device}."
-        )
-
-
-def _check_pages(layout: Layout, pages: Tensor, scratch: Tensor | None = None) -> None:
-    _check("pages", pages, (pages.shape[0], layout.spec.page_nbytes), (torch.uint8,), layout)
-    if scratch is not None:
-        _check("scratch", scratch, _scratch_shape(pages, layout.spec), (torch.float32,), layout)
-    if not pages.is_contiguous() or not (scratch is None or scratch.is_contiguous()):
-        raise ValueError("Pages and scratch must be contiguous.")
-
-
-def _checked_token(token: Token, batch: int, layout: Layout) -> Token:
-    """The token with each head's vector contiguous. Batch and head strides stay as they are."""
-    spec = layout.spec
-    heads = (batch, spec.value_heads)
-    keys = (batch, spec.value_heads if token.key.shape[:2] == heads else spec.key_heads, spec.key_dim)
-    shapes = (keys, keys, (*heads, spec.value_dim), (*heads, spec.key_dim) if spec.row_gate else heads, heads)
-    for name, tensor, shape in zip(Token._fields, token, shapes, strict=True):
-        _check(name, tensor, shape, _FLOATS, layout)
-    return Token(*(x if x.ndim == 2 or x.stride(2) == 1 else x.contiguous() for x in token))
-
-
-def _pack(kernels: Any, layout: Layout, state: Tensor) -> Tensor:
-    _check("a state", state, _state_shape(state, layout.spec), (torch.float32,), layout)
-    pages = _new_pages(layout, state)
-    kernels.pack(pages, state.contiguous(), layout)
+    """Round a dense `[B, Hv, K, V]` state into new pages."""
+    pages = state.new_zeros(state.shape[0], layout.spec.page_nbytes, dtype=torch.uint8)
+    pack_into(pages, state, layout, backend)
     return pages
 
 
-def _unpack(kernels: Any, layout: Layout, pages: Tensor) -> Tensor:
-    _check_pages(layout, pages)
-    state = _new_state(layout, pages)
-    kernels.unpack(pages, state, layout)
+def pack_into(pages: Tensor, state: Tensor, layout: Layout, backend: str, requests: Requests = _ALL) -> None:
+    """Round each request's `[Hv, K, V]` state into its page, with an empty window."""
+    torch.ops.hf_stepquant.pack(*_common(pages, layout, backend, requests), state.detach().float())
+
+
+def unpack(pages: Tensor, layout: Layout, backend: str, requests: Requests = _ALL) -> Tensor:
+    """The requests' FP32 `[N, Hv, K, V]` state, pending updates included."""
+    return torch.ops.hf_stepquant.unpack(*_common(pages, layout, backend, requests))
+
+
+def decode(
+    pages: Tensor, token: Token, layout: Layout, backend: str, requests: Requests = _ALL, keys: Keys = _UNIT_KEYS
+) -> Tensor:
+    """Take each request through its tokens. An update joins the window, or if that is full is rounded in with it."""
+    return torch.ops.hf_stepquant.decode(*_common(pages, layout, backend, requests), *token, *keys)
+
+
+def verify(
+    pages: Tensor, token: Token, layout: Layout, backend: str, requests: Requests = _ALL, keys: Keys = _UNIT_KEYS
+) -> tuple[Tensor, Tensor]:
+    """The outputs of `decode`, and uint8 `[T, Hv, bytes]` records of its updates. The pages stay as they are."""
+    return torch.ops.hf_stepquant.verify(*_common(pages, layout, backend, requests), *token, *keys)
+
+
+def commit(
+    pages: Tensor,
+    records: Tensor,
+    layout: Layout,
+    backend: str,
+    requests: Requests = _ALL,
+    accepted: Tensor | None = None,
+) -> None:
+    """Apply the first `accepted[n]` of each request's records, or all. `requests` is what `verify` was given.
+
+    The pages end as `decode` of those tokens would have left them.
+    """
+    torch.ops.hf_stepquant.commit(*_common(pages, layout, backend, requests), records, accepted)
+
+
+def prefill(
+    pages: Tensor, token: Token, layout: Layout, backend: str, requests: Requests = _ALL, keys: Keys = _UNIT_KEYS
+) -> Tensor:
+    """Take each request through its tokens in FP32, and round only the state that it ends with.
+
+    The Triton backend has no such kernel: on a GPU, a chunk kernel between `unpack` and `pack_into` is the way.
+    """
+    return torch.ops.hf_stepquant.prefill(*_common(pages, layout, backend, requests), *token, *keys)
+
+
+def _common(pages: Tensor, layout: Layout, backend: str, requests: Requests) -> tuple[Any, ...]:
+    return pages, backend, layout.spec.text, layout.rows, layout.levels, layout.heads, *requests
+
+
+def _state_shape(pages: Tensor, layout: Layout, requests: Requests) -> tuple[int, ...]:
+    geometry = layout.spec.geometry
+    return count_requests(pages, requests), geometry.value_heads, geometry.key_dim, geometry.value_dim
+
+
+def _records_shape(tokens: int, spec: Spec) -> tuple[int, ...]:
+    return tokens, spec.geometry.value_heads, spec.record_offsets.end
+
+
+def _serves_all(requests: Requests) -> bool:
+    """Whether the kernels will write every result, so that none needs to start as zero."""
+    return requests.slots is None and requests.starts is None and requests.fresh is None and requests.padding < 0
+
+
+def _new_state(pages: Tensor, layout: Layout, requests: Requests) -> Tensor:
+    allocate = pages.new_empty if _serves_all(requests) else pages.new_zeros
+    return allocate(_state_shape(pages, layout, requests), dtype=torch.float32)
+
+
+def _new_output(pages: Tensor, layout: Layout, requests: Requests, query: Tensor, *_: Any) -> Tensor:
+    allocate = query.new_empty if _serves_all(requests) else query.new_zeros
+    return allocate(query.shape[0], layout.spec.geometry.value_heads, layout.spec.geometry.value_dim)
+
+
+def _new_drafts(pages: Tensor, layout: Layout, requests: Requests, query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return _new_output(pages, layout, requests, query), pages.new_zeros(_records_shape(query.shape[0], layout.spec))
+
+
+def _pack(kernels: ModuleType, pages: Tensor, layout: Layout, requests: Requests, state: Tensor) -> None:
+    check("a state", state, _state_shape(pages, layout, requests), (torch.float32,), layout)
+    kernels.pack(checked_pool(pages, layout, requests), state.contiguous())
+
+
+def _unpack(kernels: ModuleType, pages: Tensor, layout: Layout, requests: Requests) -> Tensor:
+    pool, state = checked_pool(pages, layout, requests), _new_state(pages, layout, requests)
+    kernels.unpack(pool, state)
     return state
 
 
-def _flush(kernels: Any, layout: Layout, pages: Tensor, scratch: Tensor) -> None:
-    _check_pages(layout, pages, scratch)
-    kernels.flush(pages, scratch, layout)
+def _commit(
+    kernels: ModuleType, pages: Tensor, layout: Layout, requests: Requests, records: Tensor, accepted: Tensor | None
+) -> None:
+    check("records", records, _records_shape(len(records), layout.spec), (torch.uint8,), layout)
+    pool = checked_pool(pages, layout, requests, len(records))
+    kernels.commit(pool, records.contiguous(), checked_vector("accepted", accepted, pool.size, INDICES, layout))
 
 
-def _advance(kernel: Callable[..., None], layout: Layout, pages: Tensor, scratch: Tensor, *token: Tensor) -> Tensor:
-    _check_pages(layout, pages, scratch)
-    output = _new_output(layout, pages, scratch, *token)
-    kernel(pages, scratch, _checked_token(Token(*token), pages.shape[0], layout), output, layout)
-    return output
+def _through_tokens(name: str, allocate: Callable[..., Any]) -> Callable[..., Any]:
+    def run(kernels: ModuleType, pages: Tensor, layout: Layout, requests: Requests, *inputs: Any) -> Any:
+        token, keys = checked_inputs(Token(*inputs[:-2]), Keys(*inputs[-2:]), layout)
+        pool, results = (
+            checked_pool(pages, layout, requests, len(token.query)),
+            allocate(pages, layout, requests, *token),
+        )
+        getattr(kernels, name)(pool, token, keys, *(results if isinstance(results, tuple) else (results,)))
+        return results
+
+    return run
 
 
-def _new_pages(layout: Layout, state: Tensor) -> Tensor:
-    return state.new_zeros(state.shape[0], layout.spec.page_nbytes, dtype=torch.uint8)
+def _register(name: str, schema: str, run: Callable[..., Any], allocate: Callable[..., Any]) -> None:
+    def named(pages: Tensor, spec: str, rows: Tensor, levels: Tensor, heads: Tensor, *rest: Any) -> tuple[Any, ...]:
+        return pages, Layout(Spec.parse(spec), rows, levels, heads), Requests(*rest[:4]), *rest[4:]
 
+    def real(pages: Tensor, backend: str, *rest: Any) -> Any:
+        return run(load_backend(backend), *named(pages, *rest))
 
-def _new_state(layout: Layout, pages: Tensor) -> Tensor:
-    return pages.new_empty(_state_shape(pages, layout.spec), dtype=torch.float32)
-
-
-def _new_output(layout: Layout, pages: Tensor, scratch: Tensor, query: Tensor, *_: Tensor) -> Tensor:
-    return query.new_empty(pages.shape[0], layout.spec.value_heads, layout.spec.value_dim)
-
-
-def _register(name: str, arguments: str, returns: str, run: Callable[..., Any], shape: Callable[..., Any]) -> None:
-    def real(spec: list[int], rows: Tensor, levels: Tensor, heads: Tensor, backend: str, *tensors: Tensor) -> Any:
-        return run(load_backend(backend), Layout(Spec(*spec), rows, levels, heads), *tensors)
-
-    def fake(spec: list[int], rows: Tensor, levels: Tensor, heads: Tensor, backend: str, *tensors: Tensor) -> Any:
-        return shape(Layout(Spec(*spec), rows, levels, heads), *tensors)
+    def fake(pages: Tensor, backend: str, *rest: Any) -> Any:
+        return allocate(*named(pages, *rest))
 
     if hasattr(torch.ops.hf_stepquant, name):  # This module has been imported anew.
         return
-    layout = "int[] spec, Tensor rows, Tensor levels, Tensor heads"
-    torch.library.define(f"hf_stepquant::{name}", f"({layout}, str backend, {arguments}) -> {returns}")
+    torch.library.define(f"hf_stepquant::{name}", schema)
     torch.library.impl(f"hf_stepquant::{name}", "CompositeExplicitAutograd", real)
     torch.library.register_fake(f"hf_stepquant::{name}", fake)
 
 
-_STEP = "Tensor(a!) pages, Tensor(b!) scratch, " + ", ".join(f"Tensor {name}" for name in Token._fields)
-_register("pack", "Tensor state", "Tensor", _pack, _new_pages)
-_register("unpack", "Tensor pages", "Tensor", _unpack, _new_state)
-_register("flush", "Tensor(a!) pages, Tensor scratch", "()", _flush, lambda *_: None)
-_register("step", _STEP, "Tensor", lambda kernels, *rest: _advance(kernels.step, *rest), _new_output)
-_register("decode", _STEP, "Tensor", lambda kernels, *rest: _advance(kernels.decode, *rest), _new_output)
+_LAYOUT = "str backend, str spec, Tensor rows, Tensor levels, Tensor heads"
+_REQUESTS = "Tensor? slots, Tensor? starts, Tensor? fresh, int padding"
+_READ, _WRITE = (f"{pages} pages, {_LAYOUT}, {_REQUESTS}" for pages in ("Tensor", "Tensor(a!)"))
+_INPUTS = ", ".join(f"Tensor {name}" for name in Token._fields) + ", bool normalize, Tensor? written"
+_register("pack", f"({_WRITE}, Tensor state) -> ()", _pack, lambda *_: None)
+_register("unpack", f"({_READ}) -> Tensor", _unpack, _new_state)
+_register("decode", f"({_WRITE}, {_INPUTS}) -> Tensor", _through_tokens("decode", _new_output), _new_output)
+_register("verify", f"({_READ}, {_INPUTS}) -> (Tensor, Tensor)", _through_tokens("verify", _new_drafts), _new_drafts)
+_register("commit", f"({_WRITE}, Tensor records, Tensor? accepted) -> ()", _commit, lambda *_: None)
+_register("prefill", f"({_WRITE}, {_INPUTS}) -> Tensor", _through_tokens("prefill", _new_output), _new_output)

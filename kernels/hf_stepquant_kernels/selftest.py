@@ -6,15 +6,20 @@ import torch
 from torch import Tensor
 
 from . import ops
-from .layout import PIVOT, WIDTHS, Geometry, Layout, Token, build_layout
-from .reference.page import read_fit
+from .calls import Keys, Token
+from .geometry import Geometry
+from .layout import PIVOT, WIDTHS, Layout, build_layout, widths_of
+from .reference.page import load_records, read_fit
 
 # FP32 sums of a few hundred terms, taken in another order.
 FP32_TOLERANCE = 1e-5
+# The CPU kernels round each row's factor to 2⁻¹⁵ of the largest, which is off by 1/√12 of that. The largest of K rows
+# is at most √K times their root mean square, so up to 256 rows that comes to 1.4e-4.
+READ_TOLERANCE = {"cpu": 2**-15 / 12**0.5 * 16}
 
 
 def mixed_bits(geometry: Geometry, method: str, widths: Sequence[int] | None = None) -> Tensor:
-    """Every width that the method allows, spread as it allows."""
+    """Every width that a plan of the method may have, spread as it allows."""
     choices = torch.tensor(widths or ((*WIDTHS, PIVOT) if method == "paper" else WIDTHS))
     if (geometry.gate, method) == ("gdn", "paper"):
         return choices[torch.arange(geometry.value_heads) % len(choices), None].expand(-1, geometry.key_dim)
@@ -22,8 +27,9 @@ def mixed_bits(geometry: Geometry, method: str, widths: Sequence[int] | None = N
 
 
 def make_layout(geometry: Geometry, method: str, window: int = 3, widths: Sequence[int] | None = None) -> Layout:
+    """By default with every width that the kernels take."""
     impact = torch.rand(geometry.value_heads, geometry.key_dim) + 0.5
-    bits = mixed_bits(geometry, method, widths)
+    bits = mixed_bits(geometry, method, widths or widths_of(method))
     return build_layout(geometry, bits, impact, method=method, window=1 if method == "paper" else window)
 
 
@@ -49,7 +55,7 @@ def moved(token: Token, device: torch.device | str) -> Token:
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
     actual, expected = actual.cpu().double(), expected.cpu().double()
-    return float((actual - expected).norm() / expected.norm())
+    return float((actual - expected).norm() / expected.norm().clamp(min=1e-300))
 
 
 def require_below(name: str, value: float | Tensor, bound: float) -> None:
@@ -57,18 +63,42 @@ def require_below(name: str, value: float | Tensor, bound: float) -> None:
         raise AssertionError(f"{name} is {float(value):.3g}, and must be under {bound:.3g}")
 
 
-def _compare_rounding(pages: Tensor, expected_pages: Tensor, layout: Layout) -> None:
+def require_identical(actual: Tensor, expected: Tensor) -> None:
+    torch.testing.assert_close(actual.cpu(), expected.cpu(), rtol=0, atol=0)
+
+
+def _compare_halves(name: str, actual: Tensor, expected: Tensor) -> None:
+    steps = [x.half().view(torch.int16).int() for x in (actual, expected)]
+    require_below(f"the difference in a {name}, in FP16 steps", (steps[0] - steps[1]).abs().max(), 2)
+
+
+def _compare_codes(actual: Tensor, expected: Tensor) -> None:
+    difference = (actual.float() - expected.float()).abs()
+    require_below("the difference in a code", difference.max(), 2)
+    require_below("the share of codes that differ", difference.mean(), 0.002)
+
+
+def compare_rounding(pages: Tensor, expected_pages: Tensor, layout: Layout) -> None:
     """Scales within one FP16 step, and all but a few codes equal."""
     actual, expected = read_fit(pages.cpu(), layout), read_fit(expected_pages, layout)
     for name in ("row_scale", "column_scale"):
-        steps = [getattr(fit, name).half().view(torch.int16).int() for fit in (actual, expected)]
-        require_below(f"the difference in a {name}, in FP16 steps", (steps[0] - steps[1]).abs().max(), 2)
+        _compare_halves(name, getattr(actual, name), getattr(expected, name))
     torch.testing.assert_close(actual.decay, expected.decay)
     pivot = (layout.bits == PIVOT)[..., None].expand_as(actual.codes)
     torch.testing.assert_close(actual.codes[pivot], expected.codes[pivot], rtol=2**-10, atol=1e-5)
-    difference = (actual.codes - expected.codes).masked_fill(pivot, 0).abs()
-    require_below("the difference in a code", difference.max(), 2)
-    require_below("the share of codes that differ", difference.mean(), 0.002)
+    _compare_codes(actual.codes.masked_fill(pivot, 0), expected.codes.masked_fill(pivot, 0))
+
+
+def _compare_records(records: Tensor, expected_records: Tensor, layout: Layout, tolerance: float) -> None:
+    actual, expected = (load_records(x.cpu(), layout.spec) for x in (records, expected_records))
+    for name in ("decay", "weight") if layout.spec.window > 1 else expected._fields:
+        error = relative_error(getattr(actual, name), getattr(expected, name))
+        require_below(
+            f"the error of a record's {name}", error, FP32_TOLERANCE if name in ("key", "decay") else tolerance
+        )
+    if layout.spec.window > 1:
+        _compare_halves("key", actual.key, expected.key)
+        require_below("the difference in an update's code", (actual.update - expected.update.int()).abs().max(), 2)
 
 
 def check_against_reference(
@@ -79,27 +109,27 @@ def check_against_reference(
     dtype: torch.dtype = torch.float32,
     batch: int = 1,
     change: Callable[[Token], Token] = lambda token: token,
+    keys: Keys | None = None,
 ) -> None:
     """Run every operation from identical pages, through one window and into the next. Raises an AssertionError."""
-    there, state, codes = layout.to(device), make_state(geometry, batch), slice(layout.spec.head_offset, None)
-    pages = ops.pack(state, layout, "reference")
-    _compare_rounding(ops.pack(state.to(device), there, backend), pages, layout)
+    there, state, keys = layout.to(device), make_state(geometry, batch), keys or Keys()
+    their_keys = keys if keys.written is None else keys._replace(written=keys.written.to(device))
+    pages, tolerance = ops.pack(state, layout, "reference"), READ_TOLERANCE.get(backend, FP32_TOLERANCE)
+    compare_rounding(ops.pack(state.to(device), there, backend), pages, layout)
 
-    scratch = ops.new_scratch(pages, layout)
     for _ in range(layout.spec.window + 1):
         token = change(make_token(geometry, batch, dtype))
-        theirs, their_scratch = pages.to(device, copy=True), torch.full_like(scratch, torch.nan, device=device)
-        output = ops.step(theirs, their_scratch, moved(token, device), there, backend)
-        expected = ops.step(pages, scratch, token, layout, "reference")
+        theirs = pages.to(device, copy=True)
+        output, records = ops.verify(theirs, moved(token, device), there, backend, keys=their_keys)
+        expected, expected_records = ops.verify(pages, token, layout, "reference", keys=keys)
         # Triton's interpreter truncates to BF16 where a GPU rounds, so allow a whole step of the output's type.
-        require_below(
-            "the output's error", relative_error(output, expected), max(FP32_TOLERANCE, torch.finfo(dtype).eps)
-        )
-        torch.testing.assert_close(theirs[:, codes].cpu(), pages[:, codes], rtol=0, atol=0)
+        require_below("the output's error", relative_error(output, expected), max(tolerance, torch.finfo(dtype).eps))
+        require_identical(theirs, pages)
+        _compare_records(records, expected_records, layout, tolerance)
 
-        ops.flush(theirs, their_scratch, there, backend)
-        ops.flush(pages, scratch, layout, "reference")
-        _compare_rounding(theirs, pages, layout)
+        ops.commit(theirs, records, there, backend)
+        ops.commit(pages, records.cpu(), layout, "reference")
+        compare_rounding(theirs, pages, layout)
         dense, same_pages = ops.unpack(theirs, there, backend), ops.unpack(theirs.cpu(), layout, "reference")
         require_below("the error of unpacking", relative_error(dense, same_pages), FP32_TOLERANCE)
         one_half_step = torch.finfo(torch.float16).eps

@@ -14,7 +14,20 @@ from typing import Any
 # Checks of correctness share the GPU, since most of their time is compilation. Timed parts have it alone.
 # Each stage has a limit in seconds, and together they stay under eight minutes.
 STAGES = (
-    (190, ("kernels_fp32", "kernels_bf16", "kernels_fp16", "generate", "races", "large_state", "graph", "side_stream")),
+    (
+        190,
+        (
+            "kernels_fp32",
+            "kernels_bf16",
+            "kernels_fp16",
+            "generate",
+            "races",
+            "large_state",
+            "pool",
+            "graph",
+            "side_stream",
+        ),
+    ),
     (90, ("sweep",)),
     (110, ("update_speed",)),
     (80, ("model_speed",)),

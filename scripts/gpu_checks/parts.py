@@ -20,8 +20,9 @@ from hf_stepquant.benchmark.update import benchmark_plans, packed_contender
 from hf_stepquant.evaluation import decode, divergence
 from hf_stepquant.shape import StateShape
 from hf_stepquant_cli.demo import ASSETS, MODELS
-from hf_stepquant_kernels import METHODS, Geometry, Layout, Token
+from hf_stepquant_kernels import METHODS, Geometry, Layout, Requests, Token
 from hf_stepquant_kernels import triton as backend
+from hf_stepquant_kernels.pooltest import check_drafts, check_pool
 from hf_stepquant_kernels.selftest import (
     check_against_reference,
     make_layout,
@@ -29,6 +30,7 @@ from hf_stepquant_kernels.selftest import (
     make_token,
     moved,
     require_below,
+    require_identical,
 )
 
 SMALL = os.environ.get("TRITON_INTERPRET") == "1"
@@ -46,10 +48,6 @@ else:
     GEOMETRIES = [Geometry("gdn", 6, 2, 128, 128), Geometry("kda", 2, 2, 128, 128)]
 
 
-def identical(actual: torch.Tensor, expected: torch.Tensor) -> None:
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
-
-
 def cases(batch: int) -> Iterator[tuple[str, Layout, torch.Tensor, list[Token]]]:
     """For each gate and method: a name, a layout, pages, and tokens for two windows."""
     for geometry, method in itertools.product(GEOMETRIES, METHODS):
@@ -60,8 +58,7 @@ def cases(batch: int) -> Iterator[tuple[str, Layout, torch.Tensor, list[Token]]]
 
 
 def advance(pages: torch.Tensor, tokens: list[Token], layout: Layout) -> torch.Tensor:
-    scratch = kernels.new_scratch(pages, layout)
-    return torch.stack([kernels.decode(pages, scratch, token, layout, "triton") for token in tokens], dim=1)
+    return torch.stack([kernels.decode(pages, token, layout, "triton") for token in tokens], dim=1)
 
 
 def kernels_in(dtype: torch.dtype) -> Results:
@@ -78,8 +75,8 @@ def races() -> Results:
     for name, layout, pages, tokens in cases(batch=1 if SMALL else 512):
         expected = advance(first := pages.clone(), tokens, layout)
         for _ in range(1 if SMALL else 50):
-            identical(advance(again := pages.clone(), tokens, layout), expected)
-            identical(again, first)
+            require_identical(advance(again := pages.clone(), tokens, layout), expected)
+            require_identical(again, first)
         yield name
 
 
@@ -92,23 +89,54 @@ def large_state() -> Results:
     tokens = [moved(make_token(geometry, 1), DEVICE) for _ in range(layout.spec.window + 1)]
     outputs = advance(pages, [Token(*(x.expand(batch, *x.shape[1:]) for x in token)) for token in tokens], layout)
     for tensor in (pages, outputs, kernels.unpack(pages, layout, "triton")):
-        identical(tensor[-1], tensor[0])
+        require_identical(tensor[-1], tensor[0])
     yield {"values": batch * geometry.values}
 
 
+def pool() -> Results:
+    """Slots, padding, fresh requests, ragged tokens and drafts, each against plain steps of one request."""
+    for geometry, method in itertools.product(GEOMETRIES, METHODS):
+        layout = make_layout(geometry, method, window=2 if SMALL else 3)
+        check_pool("triton", DEVICE, layout)
+        check_drafts("triton", DEVICE, layout)
+        yield f"{geometry.gate} {method}"
+
+
+def _serve(pages: torch.Tensor, inputs: list[torch.Tensor], layout: Layout, outputs: list[torch.Tensor]) -> None:
+    """The calls of an engine: one token each, ragged tokens, and drafts."""
+    token, (slots, starts, fresh, accepted) = Token(*inputs[:5]), inputs[5:]
+    single, ragged = Token(*(x[: len(slots)] for x in token)), Requests(slots, starts)
+    outputs[:] = [
+        kernels.decode(pages, single, layout, "triton", Requests(slots, fresh=fresh)),
+        kernels.decode(pages, token, layout, "triton", ragged),
+        *kernels.verify(pages, token, layout, "triton", ragged),
+    ]
+    kernels.commit(pages, outputs[-1], layout, "triton", ragged, accepted)
+
+
+def _draw_call(geometry: Geometry, pages: int) -> list[torch.Tensor]:
+    """The members of a `Token`, then slots, starts, fresh flags and accepted counts."""
+    count, tokens = (2, 2) if SMALL else (4, 9)
+    slots, starts = torch.randperm(pages + 1)[:count] - 1, torch.randint(tokens + 1, (count + 1,)).sort().values
+    drawn = (*make_token(geometry, tokens), slots, starts, torch.rand(count) < 0.3, torch.randint(3, (count,)))
+    return [x.to(DEVICE).contiguous() for x in drawn]
+
+
 def graph() -> Results:
-    """One captured step, replayed across flushes, must equal eager steps."""
-    for name, layout, pages, tokens in cases(batch=2):
-        captured, inputs = pages.clone(), Token(*(x.clone() for x in tokens[0]))
-        scratch = kernels.new_scratch(pages, layout)
-        replay = graphed(functools.partial(kernels.decode, captured, scratch, inputs, layout, "triton"), DEVICE)
+    """Captured pool calls, replayed across flushes with other slots, lengths and flags, must equal eager calls."""
+    for name, layout, pages, _ in cases(batch=2 if SMALL else 6):
+        captured, inputs = pages.clone(), _draw_call(layout.spec.geometry, len(pages))
+        outputs: list[torch.Tensor] = []
+        expected: list[torch.Tensor] = []
+        replay = graphed(functools.partial(_serve, captured, inputs, layout, outputs), DEVICE)
         captured.copy_(pages)
-        for token in tokens:
-            for target, source in zip(inputs, token, strict=True):
+        for _ in range(1 if SMALL else 8):
+            for target, source in zip(inputs, drawn := _draw_call(layout.spec.geometry, len(pages)), strict=True):
                 target.copy_(source)
             replay()
-        advance(pages, tokens, layout)
-        identical(captured, pages)
+            _serve(pages, drawn, layout, expected)
+            for output, eager in zip([*outputs, captured], [*expected, pages], strict=True):
+                require_identical(output, eager)
         yield name
 
 
@@ -148,20 +176,17 @@ def side_stream() -> Results:
     for name, model, prompt, plan in demo_plans():
         expected = generated(model, prompt.expand(64, -1), plan=plan)
         for option in ("side_stream", "side_stream", "offloading"):
-            identical(generated(model, prompt.expand(64, -1), plan=plan, **{option: True}), expected)
+            require_identical(generated(model, prompt.expand(64, -1), plan=plan, **{option: True}), expected)
         yield name
 
 
 def sweep() -> Results:
     """The default method's time under other launch settings, changed one at a time."""
-    changes: list[dict[str, int]] = [{}, {"step_rows": 32}]
-    if not SMALL:
-        changes += [
-            {"step_warps": 2},
-            {"step_warps": 4, "step_rows": 128},
-            {"flush_values_per_thread": 32},
-            {"flush_run": 4},
-        ]
+    changes: list[dict[str, int]] = [
+        {},
+        {"flush_warps": 2},
+        *([] if SMALL else [{"flush_warps": 4}, {"read_warps": 2}]),
+    ]
     defaults = dict(backend.TUNING)
     for change, (name, shape) in itertools.product(changes, TIMED.items()):
         backend.TUNING.update({**defaults, **change})
@@ -191,7 +216,10 @@ PARTS: dict[str, Callable[[], Results]] = {
     "kernels_fp32": functools.partial(kernels_in, torch.float32),
     "kernels_bf16": functools.partial(kernels_in, torch.bfloat16),
     "kernels_fp16": functools.partial(kernels_in, torch.float16),
-    **{f.__name__: f for f in (generate, races, large_state, graph, side_stream, sweep, update_speed, model_speed)},
+    **{
+        f.__name__: f
+        for f in (generate, races, large_state, pool, graph, side_stream, sweep, update_speed, model_speed)
+    },
 }
 
 if __name__ == "__main__":

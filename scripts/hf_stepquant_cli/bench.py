@@ -20,7 +20,7 @@ def _with_spread(row: dict[str, Any], field: str, name: str) -> str:
 
 
 def _update_table(geometry: str, rows: list[dict[str, Any]]) -> Table:
-    names = ("transformers", "fused FP32", "paper", "readout")
+    names = ("transformers", "fused FP32", "fused BF16", "paper", "readout")
     cells = (
         [
             str(row["batch"]),
@@ -30,7 +30,7 @@ def _update_table(geometry: str, rows: list[dict[str, Any]]) -> Table:
         ]
         for row in rows
     )
-    headings = ("Batch", *names, "readout against transformers", "readout against fused", "fused against copy")
+    headings = ("Batch", *names, *(f"readout against {name}" for name in names[:3]), "fused FP32 against copy")
     return table(f"State update at the geometry of {geometry}, µs a head and token", headings, cells)
 
 

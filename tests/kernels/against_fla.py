@@ -30,12 +30,10 @@ def fla_step(geometry, state, token):
 def test_each_step_equals_theirs_on_the_unpacked_state(geometry, method):
     layout = make_layout(geometry, method)
     pages = kernels.pack(make_state(geometry) / 30, layout, "reference")
-    scratch = kernels.new_scratch(pages, layout)
     for _ in range(7):
         token = make_token(geometry)
         expected, _ = fla_step(geometry, kernels.unpack(pages, layout, "reference"), token)
-        torch.testing.assert_close(kernels.step(pages, scratch, token, layout, "reference"), expected)
-        kernels.flush(pages, scratch, layout, "reference")
+        torch.testing.assert_close(kernels.decode(pages, token, layout, "reference"), expected)
 
 
 @pytest.mark.parametrize("geometry", GEOMETRIES, ids=str)
@@ -43,11 +41,9 @@ def test_8_bit_codes_follow_their_fp32_state(geometry):
     bits = torch.full((geometry.value_heads, geometry.key_dim), 8)
     layout, state = kernels.build_layout(geometry, bits, None, method="readout", window=8), make_state(geometry) / 30
     pages = kernels.pack(state, layout, "reference")
-    scratch = kernels.new_scratch(pages, layout)
     for _ in range(64):
         token = make_token(geometry)
         _, state = fla_step(geometry, state, token)
-        kernels.step(pages, scratch, token, layout, "reference")
-        kernels.flush(pages, scratch, layout, "reference")
+        kernels.decode(pages, token, layout, "reference")
     # Nine roundings of about 0.7% each add up, as independent errors, to 2%.
     assert relative_error(kernels.unpack(pages, layout, "reference"), state) < 0.02

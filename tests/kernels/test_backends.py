@@ -6,8 +6,9 @@ import torch
 import hf_stepquant_kernels as kernels
 from hf_stepquant.seam import stock_step
 from hf_stepquant.shape import StateShape
-from hf_stepquant_kernels import PIVOT, WIDTHS, Geometry
+from hf_stepquant_kernels import PIVOT, WIDTHS, Geometry, Keys
 from hf_stepquant_kernels.dense import dense_step
+from hf_stepquant_kernels.layout import widths_of
 from hf_stepquant_kernels.selftest import (
     FP32_TOLERANCE,
     check_against_reference,
@@ -32,16 +33,16 @@ def check(backend, *arguments, **options):
 
 @compiled
 @both_gates
-@pytest.mark.parametrize(("method", "width"), [*((m, w) for m in kernels.METHODS for w in WIDTHS), ("paper", PIVOT)])
+@pytest.mark.parametrize(("method", "width"), [(m, w) for m in kernels.METHODS for w in widths_of(m)])
 def test_each_width(backend, gate, method, width):
-    geometry = Geometry(gate, 1, 1, 128, 128)
+    geometry = Geometry(gate, 1, 1, 128 if backend == "cpu" or torch.cuda.is_available() else 16, 128)
     check(backend, geometry, make_layout(geometry, method, window=2, widths=[width]))
 
 
 @compiled
 @both_gates
 @both_methods
-@pytest.mark.parametrize("sizes", [(6, 2, 12, 20), (5, 5, 33, 70), (2, 1, 96, 192)], ids=str)
+@pytest.mark.parametrize("sizes", [(6, 2, 12, 20), (5, 5, 33, 70), (2, 1, 96, 192), (1, 1, 128, 128)], ids=str)
 def test_mixed_widths_shared_keys_and_odd_sizes(backend, gate, method, sizes):
     geometry = Geometry(gate, *sizes)
     check(backend, geometry, make_layout(geometry, method), batch=2 if sizes[2] < 20 else 1)
@@ -72,14 +73,52 @@ def test_quiet_and_forgetful_heads(backend, gate, window, log_decay, beta):
 
 
 @compiled
+@both_gates
+@pytest.mark.parametrize("written", [False, True])
+def test_keys_as_they_come_and_another_key_to_write_with(backend, gate, written):
+    geometry = Geometry(gate, 2, 1, 16, 64)
+    keys = Keys(normalize=False, written=0.2 * torch.randn(1, 1, 16) if written else None)
+    check(backend, geometry, make_layout(geometry, "readout", window=2), keys=keys)
+
+
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("triton", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("gate", "method", "window"), [("gdn", "readout", 32), ("kda", "readout", 9), ("kda", "paper", 1)]
+)
+def test_the_largest_heads_and_long_windows(backend, gate, method, window):
+    geometry = Geometry(gate, 1, 1, *((256, 256) if window < 32 else (40, 64)))
+    check(backend, geometry, make_layout(geometry, method, window))
+
+
+@compiled
+def test_rows_whose_sizes_differ_by_many_orders_are_each_read(backend):
+    geometry, device = Geometry("kda", 1, 1, 32, 64), device_of(backend)
+    layout = make_layout(geometry, "readout", widths=WIDTHS)
+    pages = kernels.pack(torch.randn(1, 1, 32, 64) * torch.logspace(-3, 3, 32)[:, None], layout, "reference")
+    for row in (0, 16, 31):
+        token = make_token(geometry, 1)._replace(beta=torch.zeros(1, 1), query=torch.eye(32)[None, None, row])
+        token = token._replace(key=token.query)
+        output, _ = kernels.verify(pages.to(device), moved(token, device), layout.to(device), backend)
+        assert relative_error(output, kernels.verify(pages, token, layout, "reference")[0]) < FP32_TOLERANCE
+
+
+@every_backend
+def test_a_flush_keeps_a_row_that_its_sample_does_not_see(backend):
+    geometry = Geometry("gdn", 1, 1, 64, 64)
+    token = make_token(geometry, 1)._replace(key=torch.eye(64)[None, None, 1], beta=torch.ones(1, 1))
+    dense = run(backend, make_layout(geometry, "readout", 1, widths=[8]), torch.zeros(1, 1, 64, 64), [token])[2]
+    assert relative_error(dense[0, 0, 1], token.value[0, 0]) < 0.01  # 8 bits
+
+
+@compiled
 def test_repeated_and_strided_keys_give_the_same_result(backend):
     geometry, device = Geometry("gdn", 4, 2, 16, 16), device_of(backend)
     layout, token = make_layout(geometry, "readout").to(device), moved(make_token(geometry), device)
     query, key = (x.repeat_interleave(2, dim=1).mT.contiguous().mT for x in token[:2])
     pages = kernels.pack(make_state(geometry).to(device), layout, backend)
-    other, scratch = pages.clone(), kernels.new_scratch(pages, layout)
-    expected = kernels.decode(pages, scratch, token, layout, backend)
-    assert torch.equal(kernels.decode(other, scratch, token._replace(query=query, key=key), layout, backend), expected)
+    other = pages.clone()
+    expected = kernels.decode(pages, token, layout, backend)
+    assert torch.equal(kernels.decode(other, token._replace(query=query, key=key), layout, backend), expected)
     assert torch.equal(other, pages)
 
 
@@ -87,8 +126,7 @@ def run(backend, layout, state, tokens):
     device = device_of(backend)
     layout = layout.to(device)
     pages = kernels.pack(state.to(device), layout, backend)
-    scratch = kernels.new_scratch(pages, layout)
-    outputs = [kernels.decode(pages, scratch, moved(token, device), layout, backend) for token in tokens]
+    outputs = [kernels.decode(pages, moved(token, device), layout, backend) for token in tokens]
     return pages.cpu(), torch.stack(outputs, dim=1).cpu(), kernels.unpack(pages, layout, backend).cpu()
 
 
@@ -99,7 +137,8 @@ def run(backend, layout, state, tokens):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_nan_stays_a_nan_and_stays_in_its_request(backend, gate, method, field, poison):
     geometry = Geometry(gate, 1, 1, 12, 20)
-    layout, state = make_layout(geometry, method, window=2), make_state(geometry)
+    widths = WIDTHS if method == "readout" else None  # A row of 0 bits forgets even a NaN.
+    layout, state = make_layout(geometry, method, window=2, widths=widths), make_state(geometry)
     tokens = [make_token(geometry) for _ in range(4)]
     getattr(tokens[0], field)[0, 0, 3] = poison
     pages, outputs, dense = run(backend, layout, state, tokens)
@@ -155,3 +194,17 @@ def test_the_dense_baseline_equals_the_step_of_transformers(backend, gate):
     expected = stock_step(StateShape(FAMILY[gate], (0,), geometry))(expected_state, token)
     assert relative_error(dense_step(state, moved(token, device), backend), expected) < FP32_TOLERANCE
     assert relative_error(state, expected_state) < FP32_TOLERANCE
+
+
+@compiled
+@both_gates
+def test_the_bf16_baseline_rounds_only_its_new_state(backend, gate):
+    geometry, device = Geometry(gate, 4, 2, 24, 64), device_of(backend)
+    state, token = make_state(geometry).bfloat16().to(device), make_token(geometry)
+    expected_state = state.cpu().float()
+    expected = stock_step(StateShape(FAMILY[gate], (0,), geometry))(expected_state, token)
+    assert relative_error(dense_step(state, moved(token, device), backend), expected) < FP32_TOLERANCE
+    # The CPU rounds to the nearest, and Triton's interpreter truncates.
+    torch.testing.assert_close(
+        state.cpu().float(), expected_state, rtol=2**-8 if backend == "cpu" else 2**-7, atol=1e-6
+    )

@@ -15,6 +15,8 @@ def formats(draw):
     torch.manual_seed(draw(st.integers(0, 2**16)))
     key_heads = draw(st.integers(1, 3))
     sizes = key_heads * draw(st.integers(1, 3)), key_heads, draw(st.integers(1, 40)), draw(st.integers(1, 100))
+    if draw(st.booleans()):  # Planes of words.
+        sizes = *sizes[:2], 8 * draw(st.integers(1, 5)), 64 * draw(st.integers(1, 2))
     geometry = Geometry(draw(st.sampled_from(["gdn", "kda"])), *sizes)
     return geometry, make_layout(geometry, draw(st.sampled_from(kernels.METHODS)), draw(st.integers(1, 5)))
 
@@ -24,7 +26,7 @@ def test_any_codes_and_scales_come_back_exactly(case, dirt):
     geometry, layout = case
     rounded = fit(make_state(geometry), layout)
     bits = layout.bits[..., None]
-    codes = torch.randint(256, rounded.codes.shape) % 2**bits
+    codes = torch.randint(2**12, rounded.codes.shape) % 2**bits
     rounded = rounded._replace(codes=torch.where(bits == PIVOT, rounded.codes, codes))
     pages = torch.full((2, layout.spec.page_nbytes), dirt, dtype=torch.uint8)
     write_fit(pages, rounded, layout)
@@ -44,9 +46,9 @@ def test_cpu_kernels_read_and_write_the_same_bytes(case):
     assert (unpacked - state).norm() <= 1.05 * expected_error + 1e-3 * state.norm()
 
 
-@pytest.mark.parametrize("width", kernels.WIDTHS)
+@pytest.mark.parametrize("width", [0, *kernels.WIDTHS, 12])
 def test_codes_take_exactly_their_width(width):
-    layout = make_layout(Geometry("kda", 3, 3, 96, 192), "paper", widths=[width])
+    layout = make_layout(Geometry("kda", 3, 3, 96, 192), "readout", window=1, widths=[width])
     assert layout.spec.page_nbytes == 3 * (96 * 192 * width // 8 + 2 * (96 + 192))
 
 
@@ -56,13 +58,27 @@ def test_a_pivot_head_holds_no_scales_and_a_two_bit_head_holds_four_a_row():
     assert make_layout(geometry, "paper", widths=[2]).spec.page_nbytes == 128 * 128 // 4 + 2 * (4 * 128 + 128)
 
 
-def test_a_six_bit_row_is_laid_out_as_documented():
-    geometry = Geometry("kda", 1, 1, 1, 8)
-    layout = make_layout(geometry, "readout", window=1, widths=[6])
+def planes_holding(codes, bits):
+    geometry = Geometry("kda", 1, 1, *codes.shape)
+    layout = kernels.build_layout(geometry, torch.tensor([bits]), method="readout")
     pages = torch.zeros(1, layout.spec.page_nbytes, dtype=torch.uint8)
-    codes = torch.tensor([1.0, 2, 3, 63, 0, 0, 0, 32]).view(1, 1, 1, 8)
-    write_fit(pages, fit(make_state(geometry, 1), layout)._replace(codes=codes), layout)
-    assert pages[0, 18:24].tolist() == [0x81, 0x30, 0, 0, 0xFC, 0x80]
+    write_fit(pages, fit(make_state(geometry, 1), layout)._replace(codes=codes[None, None]), layout)
+    return pages[0, 2 * sum(codes.shape) :].tolist()
+
+
+def test_planes_of_bytes_are_laid_out_as_documented():
+    six, twelve = [1, 2, 3, 63, 0, 0, 0, 32], [0xABC, 0, 0, 0, 0, 0, 0, 0x123]
+    planes = planes_holding(torch.tensor([six, [0] * 8, twelve], dtype=torch.float32), [6, 0, 12])
+    assert planes[:8] == [0xAB, 0, 0, 0, 0, 0, 0, 0x12]
+    assert planes[8:16] == [0x0C, 0, 0, 0x30, 0, 0, 0, 0x8F]
+    assert planes[16:18] == [0b00_00_11_01, 0b00_00_11_10]
+
+
+def test_planes_of_words_are_laid_out_as_documented():
+    codes = torch.zeros(8, 64)
+    codes[1, 32 + 8 * 2 + 5] = 9  # Block 1, byte 2, and column 5 of its eight: word 1, from bit 4 up.
+    planes = planes_holding(codes, [4] * 8)
+    assert {at: byte for at, byte in enumerate(planes) if byte} == {32 + 16 + 4 * 1 + 2: 0x90}
 
 
 @pytest.mark.parametrize(
@@ -70,6 +86,7 @@ def test_a_six_bit_row_is_laid_out_as_documented():
     [
         ({"bits": torch.full((2, 4), 3)}, "takes the widths"),
         ({"bits": torch.full((2, 4), PIVOT)}, "takes the widths"),
+        ({"method": "paper", "window": 1, "bits": torch.full((2, 4), 12)}, "takes the widths"),
         ({"bits": torch.full((2, 5), 4)}, "must have shape"),
         ({"impact": torch.full((2, 4), torch.nan)}, "finite and positive"),
         ({"window": 33}, "window must be"),

@@ -7,8 +7,10 @@ import torch
 import hf_stepquant_kernels as kernels
 from hf_stepquant.seam import stock_step
 from hf_stepquant.shape import StateShape
-from hf_stepquant_kernels import PIVOT, Geometry
-from hf_stepquant_kernels.selftest import make_layout, make_state, make_token
+from hf_stepquant_kernels import PIVOT, Geometry, Keys
+from hf_stepquant_kernels.reference.page import load_records, read_fit
+from hf_stepquant_kernels.reference.recurrence import rotate
+from hf_stepquant_kernels.selftest import make_layout, make_state, make_token, relative_error
 
 from ..helpers import FAMILY
 
@@ -20,23 +22,41 @@ GEOMETRIES = [Geometry("gdn", 6, 2, 24, 80), Geometry("kda", 2, 2, 24, 80), Geom
 def test_step_equals_the_recurrence_of_transformers_on_the_unpacked_state(geometry, method):
     layout = make_layout(geometry, method)
     pages = kernels.pack(make_state(geometry) / 30, layout, "reference")  # Small enough that no head is quiet.
-    scratch = kernels.new_scratch(pages, layout)
     for position in range(1, 8):
         token = make_token(geometry)
         before = kernels.unpack(pages, layout, "reference")
         expected = stock_step(StateShape(FAMILY[geometry.gate], (0,), geometry))(after := before.clone(), token)
-        codes = pages[:, layout.spec.head_offset :].clone()
-        torch.testing.assert_close(kernels.step(pages, scratch, token, layout, "reference"), expected)
-        assert torch.equal(pages[:, layout.spec.head_offset :], codes)
+        codes = pages[:, layout.spec.window_offsets.end :].clone()
+        torch.testing.assert_close(kernels.decode(pages, token, layout, "reference"), expected)
 
-        kernels.flush(pages, scratch, layout, "reference")
         stored = kernels.unpack(pages, layout, "reference")
         if position % layout.spec.window:
+            assert torch.equal(pages[:, layout.spec.window_offsets.end :], codes)
             # Only the update is rounded, and int8 puts it off by about 0.7%.
             update = after - before * token.log_decay.exp().view(*after.shape[:2], -1, 1)
             assert (stored - after).norm() < 0.015 * update.norm()
-        else:  # A few codes may differ by a level.
+        elif method == "paper":  # A few codes may differ by a level.
             assert (stored - kernels.round_trip(after, layout)).norm() < 0.05 * (stored - after).norm()
+
+
+@pytest.mark.parametrize("geometry", [*GEOMETRIES, Geometry("gdn", 2, 1, 100, 64)], ids=str)
+@pytest.mark.parametrize("window", [1, 3])
+def test_a_flush_follows_the_method(geometry, window):
+    layout = make_layout(geometry, "readout", window)
+    pages, spec = kernels.pack(make_state(geometry, 1) / 30, layout, "reference"), layout.spec
+    for _ in range(window - 1):
+        kernels.decode(pages, make_token(geometry, 1), layout, "reference")
+    _, records = kernels.verify(pages, make_token(geometry, 1), layout, "reference")
+    key, update, decay, weight = (x.float() for x in load_records(records, spec))
+    after = decay[..., None] * kernels.unpack(pages, layout, "reference")
+    after += (weight * key)[..., None] * rotate(update, spec)[..., None, :]
+    kernels.commit(pages, records, layout, "reference")
+
+    stored, scales = kernels.unpack(pages, layout, "reference")[0], read_fit(pages, layout).column_scale[0, :, 0]
+    heads = zip(after[0].double().numpy(), layout.bits.numpy(), scales.double().numpy(), strict=True)
+    expected = np.stack([flush_fit(*head) for head in heads])
+    # A few codes may differ by a level. In KDA the window's keys have been rounded to FP16 once more.
+    assert np.linalg.norm(stored.numpy() - expected) < 0.05 * (stored - after[0]).norm()
 
 
 def half(x):
@@ -68,20 +88,41 @@ def published_fit(x, bits, w, gate):
     return result
 
 
+def rotation_for(x):
+    if x.shape[1] % 32:
+        return np.eye(x.shape[1])
+    signs = np.array([[(-1) ** (i & j).bit_count() for j in range(32)] for i in range(32)])
+    return np.kron(np.eye(x.shape[1] // 32), signs / np.sqrt(32))
+
+
+def projected_rows(x, bits, c):
+    result = np.zeros_like(x)
+    for i in np.flatnonzero(bits):
+        levels = (np.arange(2 ** bits[i]) - (2 ** bits[i] - 1) / 2) / (16 if bits[i] == 12 else 1)
+        scale = {2: 0.55, 4: 0.875}.get(bits[i], 1) * np.abs(x[i] / c).max() / levels.max()
+        basis = c * levels[np.abs((x[i] / c / scale)[:, None] - levels).argmin(1)]
+        result[i] = half(x[i] @ basis / (basis @ basis)) * basis
+    return result
+
+
+def column_shares(x):
+    return (np.abs(x) / np.abs(x).mean(1, keepdims=True)).mean(0)
+
+
 def projection_fit(x, bits, *_):
-    rotation = np.eye(x.shape[1])
-    if x.shape[1] % 32 == 0:
-        signs = np.array([[(-1) ** (i & j).bit_count() for j in range(32)] for i in range(32)])
-        rotation = np.kron(np.eye(x.shape[1] // 32), signs / np.sqrt(32))
-    x = x @ rotation
-    c = half((np.abs(x) / np.abs(x).mean(1, keepdims=True)).mean(0) * np.sqrt(np.abs(x).mean() / 32))
-    result = []
-    for row, b in zip(x, bits, strict=True):
-        levels = np.arange(2**b) - (2**b - 1) / 2
-        scale = {2: 0.55, 4: 0.85, 6: 1, 8: 1}[b] * np.abs(row / c).max() / levels.max()
-        basis = c * levels[np.abs((row / c / scale)[:, None] - levels).argmin(1)]
-        result.append(half(row @ basis / (basis @ basis)) * basis)
-    return np.stack(result) @ rotation
+    x = x @ (rotation := rotation_for(x))
+    c = half(column_shares(x[bits > 0]) * np.sqrt(np.abs(x[bits > 0]).mean() / 32))
+    return projected_rows(x, bits, c) @ rotation
+
+
+def flush_fit(x, bits, c):
+    """The size of the column scales `c` is an estimate, so only their shape is checked."""
+    x = x @ (rotation := rotation_for(x))
+    kept = [i for width in (8, 12, 4, 6, 2) for i in np.flatnonzero(bits == width)]
+    shape = column_shares(x[kept[:: -(-len(kept) // 32)]]) + 1 / 16
+    np.testing.assert_allclose(c / c.mean(), shape / shape.mean(), rtol=2**-9)
+    assert 1 / 3 < c.mean() / np.sqrt(np.abs(x[kept]).mean() / 32) < 3
+    return projected_rows(x, bits, c) @ rotation
 
 
 @pytest.mark.parametrize(("method", "oracle"), [("paper", published_fit), ("readout", projection_fit)])
@@ -100,3 +141,25 @@ def test_a_projected_row_is_never_longer_than_the_true_one(geometry):
     state = make_state(geometry)
     stored = kernels.round_trip(state, make_layout(geometry, "readout"))
     assert (stored.norm(dim=-1) <= state.norm(dim=-1) * (1 + 2**-10)).all()  # One FP16 step.
+
+
+def test_a_row_of_0_bits_is_dropped_and_one_of_12_is_16_times_as_exact_as_one_of_8():
+    geometry = Geometry("kda", 1, 1, 48, 128)
+    state, bits = torch.randn(1, 1, 48, 128) * 1e-7, torch.tensor([[0, 8, 12] * 16])
+    stored = kernels.round_trip(state, kernels.build_layout(geometry, bits, method="readout"))
+    dropped, narrow, wide = (relative_error(stored[:, :, row::3], state[:, :, row::3]) for row in range(3))
+    assert dropped == 1
+    assert 10 < narrow / wide < 17  # The FP16 row scale takes a little.
+
+
+def test_written_keys_hold_a_gdn_state_in_another_basis():
+    geometry, basis = Geometry("gdn", 1, 1, 16, 32), torch.eye(16) + 0.1 * torch.randn(16, 16)
+    layout, state = make_layout(geometry, "readout", widths=[12]), make_state(geometry, 1)
+    pages = kernels.pack(basis @ state, layout, "reference")
+    for _ in range(4):
+        token = make_token(geometry, 1)
+        expected = stock_step(StateShape(FAMILY["gdn"], (0,), geometry))(state, token)
+        query, key = kernels.normalize(token.query), kernels.normalize(token.key)
+        changed = token._replace(query=query @ basis.inverse(), key=key @ basis.inverse())
+        output = kernels.decode(pages, changed, layout, "reference", keys=Keys(False, written=key @ basis.T))
+        assert relative_error(output, expected) < 0.02  # int8 updates

@@ -10,10 +10,13 @@ UNDAMPED = {"no decay, β 0.001", "no decay, β 2", "no decay, one key", "a row 
 
 @pytest.fixture(scope="module", params=["gdn", "kda"])
 def errors(request):
-    """For each case, `[3 budgets, 513 samples]`. Several heads, since the error of one wanders for long."""
-    return dict(
-        zip(CASES, relative_errors(request.param, [3, 4, 6], 8192, "cpu", samples=512, heads=3).unbind(1), strict=True)
-    )
+    """For each case, `[3 budgets, 513 samples]`. Several heads, since the error of one wanders for long, and many
+    where they have one key, since a state of rank 1 wanders furthest."""
+    result = {}
+    for heads, cases in ((3, [case for case in CASES if case != "one key"]), (24, ["one key"])):
+        errors = relative_errors(request.param, [3, 4, 6], 8192, "cpu", samples=512, heads=heads, cases=cases)
+        result.update(zip(cases, errors.unbind(1), strict=True))
+    return result
 
 
 @pytest.mark.parametrize("case", CASES)

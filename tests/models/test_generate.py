@@ -1,6 +1,7 @@
 import copy
 import logging
 import pickle
+import sys
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from transformers import DynamicCache
 
 import hf_stepquant as sq
 from hf_stepquant.seam import cache_argument
+from hf_stepquant.seam.families import FUNCTIONS, GATES
 from hf_stepquant_kernels.selftest import relative_error
 
 from ..helpers import ROOT, TRITON_DEVICE, forward, generate, mixed_plan, pages_of, run_python, stepwise_logits
@@ -52,10 +54,12 @@ def test_generate_on_triton_follows_the_reference_for_16_tokens(planned):
 def test_half_precision_models_calibrate_and_decode(model, dtype, method):
     model, token_ids = model.to(dtype), random_ids()
     plan = sq.calibrate(model, token_ids, method=method)
-    output, cache = generate(model, token_ids, 2, cache_config={"plan": plan})
-    expected, _ = generate(model, token_ids, 2, cache_config={"plan": plan, "backend": "reference"})
+    output, cache = generate(model, token_ids, 1, cache_config={"plan": plan})
     assert cache.backend == "cpu"
-    assert relative_error(output.logits, expected.logits) < 2 * torch.finfo(dtype).eps
+    same_pages, token = copy.deepcopy(cache), output.sequences[:, -1:]
+    for index in plan.layers:
+        same_pages.layers[index].state.backend = "reference"
+    assert relative_error(forward(model, token, cache), forward(model, token, same_pages)) < 2 * torch.finfo(dtype).eps
 
 
 def test_state_nbytes_is_the_storage_really_held(planned):
@@ -64,7 +68,7 @@ def test_state_nbytes_is_the_storage_really_held(planned):
     states = [cache.layers[index].recurrent_states[0] for index in cache.plan.layers]
     assert cache.state_nbytes == sum(state.pages.untyped_storage().nbytes() for state in states)
     assert cache.state_nbytes == 3 * cache.plan.bits_per_value * cache.plan.shape.values / 8
-    # Besides its pages, a state holds only the plan's tables and one scratch that all layers share.
+    # Besides its pages, a state holds only the plan's tables, which are not its own.
     held = [{id(value) for value in vars(state).values() if isinstance(value, torch.Tensor)} for state in states]
     assert set.union(*held) - set.intersection(*held) == {id(state.pages) for state in states}
 
@@ -158,3 +162,54 @@ assert not {"datasets", "evaluate"} & set(sys.modules)
 print("same")
 """
     assert run_python("-c", code, cwd=ROOT).stdout.strip() == "same"
+
+
+def test_a_prompt_on_the_cpu_equals_the_stock_one_and_makes_no_dense_state(planned):
+    token_ids, cache, stock = (
+        random_ids(),
+        sq.StepQuantRecurrentCache(planned.config),
+        DynamicCache(config=planned.config),
+    )
+    with torch.profiler.profile() as profile:
+        logits = forward(planned, token_ids, cache)
+    assert [event.name for event in profile.events() if "stepquant" in event.name] == ["hf_stepquant::prefill"] * 2
+    assert relative_error(logits, forward(planned, token_ids, stock)) < 1e-5  # FP32, summed in another order
+
+
+def test_a_failed_prompt_does_not_catch_the_next_call_for_another_cache(planned, monkeypatch):
+    def fail(*args, **kwargs):
+        raise MemoryError
+
+    token_ids, cache = random_ids(), sq.StepQuantRecurrentCache(planned.config)
+    expected = forward(planned, token_ids, DynamicCache(config=planned.config))
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(torch.nn.functional, "conv1d", fail)
+        forward(planned, token_ids, cache)
+    assert torch.equal(forward(planned, token_ids, DynamicCache(config=planned.config)), expected)
+
+
+def test_a_new_prompt_after_a_reset_keeps_the_address_of_the_pages(planned):
+    _, cache = generate(planned, random_ids(), cache_config={"max_cache_len": 32})
+    pages = cache.layers[0].state.pages
+    cache.reset()
+    forward(planned, random_ids(), cache)
+    assert cache.layers[0].state.pages is pages
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_a_layer_that_does_not_normalise_its_keys_is_followed(model, backend, monkeypatch):
+    module = sys.modules[type(model).__module__]
+    sq.StepQuantRecurrentCache(model.config)  # Its wrappers go on first.
+
+    def unnormalized(function):
+        return lambda q, k, *args, **kwargs: function(q, k / 10, *args, **{**kwargs, "use_qk_l2norm_in_kernel": False})
+
+    for name in FUNCTIONS[GATES[model.config.model_type]]:
+        monkeypatch.setattr(module, name, unnormalized(getattr(module, name)))
+    monkeypatch.setattr("hf_stepquant.seam.cache.intercept", lambda family: None)
+    token_ids, cache = (
+        random_ids(),
+        sq.StepQuantRecurrentCache(model.config, mixed_plan(model, "readout", [8]), backend=backend),
+    )
+    exact = stepwise_logits(model, token_ids, DynamicCache(config=model.config))
+    assert relative_error(stepwise_logits(model, token_ids, cache), exact) < 0.03  # 8-bit rows

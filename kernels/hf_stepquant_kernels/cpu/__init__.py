@@ -1,45 +1,91 @@
 """The CPU backend: Numba kernels that work on one head at a time, inside a core's cache."""
 
-import platform
+import functools
 
 import torch
-from numba.core.registry import cpu_target
 from torch import Tensor
 
-from ..layout import Layout, Token
-from .driver import launch
-from .job import FLUSH, PACK, STEP, UNPACK, Job, describe
+from ..calls import Keys, Pool, Token
+from .driver import count_threads, launch
+from .job import (
+    COMMIT,
+    DECODE,
+    NO_OPERANDS,
+    PACK,
+    PREFILL,
+    UNPACK,
+    VERIFY,
+    Batch,
+    Job,
+    Operands,
+    Pages,
+    Tables,
+    Task,
+    address,
+    operand,
+    sizes_of,
+)
+from .work import work_memory
+from .worker import run_shares
 
 
 def obstacle(device: torch.device) -> str | None:
-    if device.type != "cpu":
-        return "it needs tensors on the CPU"
-    features = cpu_target.target_context.codegen().magic_tuple()[2]
-    if "+f16c" not in features and platform.machine().lower() not in ("arm64", "aarch64"):
-        return "Numba finds no FP16 conversion instructions on this processor"
-    return None
+    return None if device.type == "cpu" else "it needs tensors on the CPU"
 
 
-def _run(operations: int, pages: Tensor, floats: Tensor, layout: Layout, *tensors: Tensor) -> None:
-    addresses = (tensor.data_ptr() for tensor in (pages, floats, layout.rows, layout.levels, layout.heads))
-    launch(layout.spec, Job(operations, pages.shape[0], *addresses), describe(tensors))
+def _run(
+    operation: int,
+    pool: Pool,
+    tokens: int = 0,
+    operands: Operands = NO_OPERANDS,
+    normalize: bool = False,
+    state: Tensor | None = None,
+    records: Tensor | None = None,
+    accepted: Tensor | None = None,
+) -> None:
+    layout, requests, spec = pool.layout, pool.requests, pool.layout.spec
+    slots, starts, accepted = (x if x is None else x.long() for x in (requests.slots, requests.starts, accepted))
+    span = spec.sharers if operation in (DECODE, COMMIT) else 1
+    threads = count_threads(pool.size * spec.geometry.value_heads // span)
+    job = Job(
+        sizes_of(spec),
+        spec.window_offsets,
+        spec.record_offsets,
+        Tables(layout.rows.data_ptr(), layout.levels.data_ptr(), layout.heads.data_ptr()),
+        Pages(pool.pages.data_ptr(), pool.pages.stride(0), pool.pages.shape[0]),
+        Batch(
+            pool.size,
+            tokens,
+            address(slots),
+            address(starts),
+            address(requests.fresh),
+            requests.padding,
+            address(accepted),
+        ),
+        Task(operation, threads, work_memory(threads).data_ptr(), span, normalize, address(state), address(records)),
+        operands,
+    )
+    launch(run_shares, job)
 
 
-def pack(pages: Tensor, state: Tensor, layout: Layout) -> None:
-    _run(PACK, pages, state, layout)
+def _run_tokens(
+    operation: int, pool: Pool, token: Token, keys: Keys, output: Tensor, records: Tensor | None = None
+) -> None:
+    heads = pool.layout.spec.geometry.value_heads
+    operands = Operands(*[operand(tensor, heads) for tensor in (*token, keys.written, output)])
+    _run(operation, pool, output.shape[0], operands, keys.normalize, records=records)
 
 
-def unpack(pages: Tensor, state: Tensor, layout: Layout) -> None:
-    _run(UNPACK, pages, state, layout)
+def pack(pool: Pool, state: Tensor) -> None:
+    _run(PACK, pool, state=state)
 
 
-def step(pages: Tensor, scratch: Tensor, token: Token, output: Tensor, layout: Layout) -> None:
-    _run(STEP, pages, scratch, layout, *token, output)
+def unpack(pool: Pool, state: Tensor) -> None:
+    _run(UNPACK, pool, state=state)
 
 
-def flush(pages: Tensor, scratch: Tensor, layout: Layout) -> None:
-    _run(FLUSH, pages, scratch, layout)
+def commit(pool: Pool, records: Tensor, accepted: Tensor | None) -> None:
+    _run(COMMIT, pool, len(records), records=records, accepted=accepted)
 
 
-def decode(pages: Tensor, scratch: Tensor, token: Token, output: Tensor, layout: Layout) -> None:
-    _run(STEP | FLUSH, pages, scratch, layout, *token, output)
+decode, verify, prefill = (functools.partial(_run_tokens, operation) for operation in (DECODE, VERIFY, PREFILL))

@@ -1,29 +1,32 @@
-"""Compiling the CPU kernels once a machine, and running them on torch's number of threads."""
+"""Compiling the CPU kernels once a machine, and running them on torch's own threads.
 
-import contextlib
+Numba's thread pool is never started: it changes OpenMP's thread count for the whole process, and aborts in a forked
+child.
+"""
+
+import ctypes
 import functools
 import hashlib
+import inspect
 import logging
-import threading
-from collections.abc import Iterator
+import os
+import sys
+import types
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numba
-import numpy as np
 import torch
 from numba.core import event
 
-from ..layout import Spec
-from .head import WORK_FLOATS
-from .job import TENSOR_FIELDS, Job
-from .worker import run_share
+from .job import COMMON_SIZES, Job, any_job_at, common_job_at, to_bytes
 
 logger = logging.getLogger("hf_stepquant")
 
-# One launch at a time: each takes every thread anyway, they share `_memory`, and Numba's `workqueue` threading layer
-# aborts the process if two threads enter it.
-_lock = threading.Lock()
+_FIRST_PROCESS = os.getpid()
+_RUN_SHARES: Any = None
+_JOB_AT: Any = None
 
 
 class _Announcer(event.Listener):
@@ -31,53 +34,65 @@ class _Announcer(event.Listener):
 
     def on_start(self, _: event.Event) -> None:
         if not self.announced:
-            logger.warning("Compiling the CPU kernels. This happens once on a machine, and takes under a minute.")
+            logger.warning("Compiling the CPU kernels. This happens once on a machine, and takes about a minute.")
             self.announced = True
 
     def on_end(self, _: event.Event) -> None:
         pass
 
 
+def _source_digest(run_shares: Any) -> str:
+    package = Path(__file__).parent.parent
+    paths = sorted({*package.glob("*.py"), *package.glob("cpu/*.py"), Path(inspect.getfile(run_shares.py_func))})
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+
+
+def _entry(name: str, run_shares: Any, job_at: Any) -> Callable[[int, int, int], None]:
+    """Numba's disk cache notices edits to one file alone, and cannot key on a closure that holds functions. So they are
+    globals of a copy of this function, and its name, which is that of its file there, holds a digest of the rest."""
+
+    def entry(first_thread: int, end_thread: int, address: int) -> None:
+        _RUN_SHARES(first_thread, end_thread, _JOB_AT(address))
+
+    names = {**globals(), "_RUN_SHARES": run_shares, "_JOB_AT": job_at}
+    function = types.FunctionType(entry.__code__, names, name)
+    function.__qualname__ = f"{name}_{_source_digest(run_shares)[:16]}"
+    return function
+
+
 @functools.cache
-def _kernel() -> Any:
-    # Numba's disk cache notices edits to this file alone. A closure's values are in its key, so one covers the rest.
-    here = Path(__file__).parent
-    sources = b"".join(path.read_bytes() for path in [*sorted(here.glob("*.py")), here.parent / "layout.py"])
-    digest = hashlib.sha256(sources).hexdigest()
-
-    def kernel(numbers: Any, fields: Any, tensors: Any, memory: int, threads: int) -> int:
-        for thread in numba.prange(threads):
-            run_share(numbers, fields, tensors, memory, np.int64(thread), threads)
-        return len(digest)
-
-    tuples = (numba.types.UniTuple(numba.int64, size) for size in (len(Spec._fields), len(Job._fields), TENSOR_FIELDS))
-    signature = numba.int64(*tuples, numba.int64, numba.int64)
+def _kernel(run_shares: Any, common: bool) -> Any:
+    """`run_shares` as a C function, from the disk's cache if it is there."""
+    name = f"{run_shares.__name__}_{'common' if common else 'any'}"
+    function = _entry(name, run_shares, common_job_at if common else any_job_at)
+    signature = numba.void(numba.int64, numba.int64, numba.int64)
     with event.install_listener("numba:compile", _Announcer()):
-        return numba.njit(signature, parallel=True, nogil=True, cache=True, error_model="numpy")(kernel)
+        try:
+            return numba.cfunc(signature, cache=True, error_model="numpy")(function)
+        except (OSError, RuntimeError) as error:  # Numba raises the second if it finds no folder to write to.
+            logger.warning(
+                "The compiled CPU kernels cannot be kept (%s), so each process compiles them. Set NUMBA_CACHE_DIR to a "
+                "folder that can be written.",
+                error,
+            )
+            return numba.cfunc(signature, error_model="numpy")(function)
 
 
 @functools.cache
-def _start_pool() -> None:
-    threads = torch.get_num_threads()
-    numba.get_num_threads()
-    torch.set_num_threads(threads)  # Starting Numba's pool resets the OpenMP thread count, which torch shares.
+def _parallel_for() -> Callable[..., int]:
+    """`at::parallel_for`, through torch's stable C interface."""
+    function = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__).torch_parallel_for
+    function.argtypes = (ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p)
+    return function
 
 
-@contextlib.contextmanager
-def torch_threads() -> Iterator[int]:
-    """Have Numba's pool alone, with as many threads as torch uses."""
-    with _lock:
-        _start_pool()
-        threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
-        numba.set_num_threads(threads)
-        yield threads
+def count_threads(items: int) -> int:
+    """OpenMP's threads do not survive a fork, and a child that called on them would wait for ever."""
+    return max(min(torch.get_num_threads(), items), 1) if os.getpid() == _FIRST_PROCESS else 1
 
 
-@functools.cache
-def _memory() -> torch.Tensor:
-    return torch.zeros(numba.config.NUMBA_NUM_THREADS, WORK_FLOATS, dtype=torch.float32, device="cpu")
-
-
-def launch(spec: Spec, job: Job, tensors: tuple[int, ...]) -> None:
-    with torch_threads() as threads:
-        _kernel()(tuple(spec), tuple(job), tensors, _memory().data_ptr(), threads)
+def launch(run_shares: Any, job: Job) -> None:
+    """Call the compiled `run_shares(first thread, end thread, job)` for each of the job's threads."""
+    common = job.sizes.key_dim == COMMON_SIZES["key_dim"] and job.sizes.value_dim == COMMON_SIZES["value_dim"]
+    if _parallel_for()(0, job.task.threads, 1, _kernel(run_shares, common).address, to_bytes(job)):
+        raise RuntimeError("torch could not run the CPU kernels on its threads.")

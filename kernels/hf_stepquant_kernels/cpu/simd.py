@@ -5,13 +5,15 @@ more on its alias checks than on a row of 128 values. Arithmetic mixes vectors a
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 from llvmlite import ir
-from numba import njit, types
+from numba import float32, njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from ..numerics import ROUNDER, TINY
 
 LANES = 32
 
@@ -20,7 +22,7 @@ Vector: TypeAlias = Any
 Pointer: TypeAlias = Any
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-FLOATS = ir.VectorType(ir.FloatType(), LANES)
+FLOATS, INTEGERS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
 
 
 class VectorType(types.Type):
@@ -41,6 +43,8 @@ FLOAT_POINTER = types.CPointer(types.float32)
 INTERNAL = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
 compiled = njit(**INTERNAL)
 inlined = njit(forceinline=True, **INTERNAL)
+# Numba compiles a function again inside each of its callers. One that only chooses among large ones is spared that.
+merged = njit(inline="always", **INTERNAL)
 
 
 def broadcast(builder: ir.IRBuilder, scalar: ir.Value, lanes: int = LANES) -> ir.Value:
@@ -51,6 +55,19 @@ def broadcast(builder: ir.IRBuilder, scalar: ir.Value, lanes: int = LANES) -> ir
 def shuffle(builder: ir.IRBuilder, first: ir.Value, lanes: Any, second: ir.Value = None) -> ir.Value:
     """Pick `lanes` from the two vectors laid end to end."""
     return builder.shuffle_vector(first, second or first, ir.VectorType(I32, len(lanes))(list(lanes)))
+
+
+def cases(builder: ir.IRBuilder, selector: ir.Value, values: Iterable[int]) -> Iterator[int]:
+    """Yield each value with the builder inside the branch for that value of `selector`."""
+    end = builder.append_basic_block()
+    switch = builder.switch(selector, end)
+    for value in values:
+        block = builder.append_basic_block()
+        switch.add_case(I64(value), block)
+        builder.position_at_end(block)
+        yield value
+        builder.branch(end)
+    builder.position_at_end(end)
 
 
 def primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -134,10 +151,10 @@ def root(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return _llvm(builder, "sqrt", x)
 
 
-@primitive(VECTOR, VECTOR)
-def nearest(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    """Round to a whole number, ties to even."""
-    return _llvm(builder, "rint", x)
+@inlined
+def nearest(x: Vector) -> Vector:
+    """Round a number of under 2²² to a whole one, ties to even."""
+    return x + ROUNDER - ROUNDER
 
 
 @primitive(VECTOR, VECTOR, VECTOR)
@@ -157,8 +174,23 @@ def if_above(builder: ir.IRBuilder, x: ir.Value, bound: ir.Value, then: ir.Value
 
 
 @primitive(types.float32, VECTOR)
+def first_lane(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    return builder.extract_element(x, I32(0))
+
+
+@primitive(types.float32, VECTOR)
 def total(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return _reduce(builder, x, ir.IRBuilder.fadd)
+
+
+@primitive(VECTOR, VECTOR, VECTOR, VECTOR)
+def add_folded(builder: ir.IRBuilder, sums: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
+    """`sums + a · b`, gathered in the first 16 lanes so that the sums take fewer registers. The others are zero."""
+    result = shuffle(builder, sums, range(LANES // 2))
+    for half in (range(LANES // 2), range(LANES // 2, LANES)):
+        product = builder.fmul(shuffle(builder, a, half), shuffle(builder, b, half), flags=["contract"])
+        result = builder.fadd(result, product, flags=["contract"])
+    return shuffle(builder, result, range(LANES), result.type(-0.0))
 
 
 @primitive(types.float32, VECTOR)
@@ -166,14 +198,19 @@ def largest(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return _reduce(builder, x, _larger)
 
 
-@primitive(VECTOR, VECTOR)
-def half_precision(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    return builder.fpext(builder.fptrunc(x, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
+@inlined
+def inverse(x: Vector) -> Vector:
+    return if_above(x, TINY, 1 / x, 0)
+
+
+@inlined
+def scalar_inverse(x: float) -> float:
+    return float32(1) / x if x > float32(TINY) else float32(0)
 
 
 @primitive(VECTOR, VECTOR)
 def hadamard(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    """The orthonormal Walsh-Hadamard transform. Permuting the bits of the lane numbers leaves it the same."""
+    """The orthonormal Walsh-Hadamard transform."""
     for bit in (1 << shift for shift in range(LANES.bit_length() - 1)):
         signed = builder.fmul(x, FLOATS([-1.0 if lane & bit else 1.0 for lane in range(LANES)]), flags=["contract"])
         x = builder.fadd(signed, shuffle(builder, x, [lane ^ bit for lane in range(LANES)]), flags=["contract"])
@@ -181,10 +218,16 @@ def hadamard(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
 
 
 @primitive(VECTOR, VECTOR)
-def _power_of_two(builder: ir.IRBuilder, exponent: ir.Value) -> ir.Value:
-    integers = ir.VectorType(I32, LANES)
-    biased = builder.add(builder.fptosi(exponent, integers), integers(127))
-    return builder.bitcast(builder.shl(biased, integers(23)), FLOATS)
+def powers_of_two(builder: ir.IRBuilder, exponents: ir.Value) -> ir.Value:
+    """For lanes whose low bits are a small integer: an int32, or a float that `ROUNDER` has been added to."""
+    biased = builder.add(builder.bitcast(exponents, INTEGERS), INTEGERS(127))
+    return builder.bitcast(builder.shl(biased, INTEGERS(23)), FLOATS)
+
+
+@primitive(VECTOR, VECTOR)
+def reciprocal_of_power(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """For powers of two, with no division."""
+    return builder.bitcast(builder.sub(INTEGERS(254 << 23), builder.bitcast(x, INTEGERS)), FLOATS)
 
 
 @inlined
@@ -193,7 +236,7 @@ def exp(x: Vector) -> Vector:
     n = nearest(minimum(maximum(x * 1.4426950408889634, -126.0), 127.0))
     r = x - n * 0.693359375 + n * 2.1219444005469057e-4  # ln 2 in two parts, the first with an exact product
     series = 1 + r * (1 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720 + r * (1 / 5040)))))))
-    return if_above(-87.0, x, 0.0, series * _power_of_two(n))
+    return if_above(-87.0, x, 0.0, series * powers_of_two(n + ROUNDER))
 
 
 @primitive(FLOAT_POINTER, FLOAT_POINTER, types.int64)
@@ -211,14 +254,31 @@ def ints_at(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
     return builder.inttoptr(address, I32.as_pointer())
 
 
+@primitive(types.CPointer(types.int64), types.int64)
+def longs_at(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+    return builder.inttoptr(address, I64.as_pointer())
+
+
+@primitive(types.CPointer(types.int16), types.int64)
+def shorts_at(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+    return builder.inttoptr(address, I16.as_pointer())
+
+
+@primitive(types.CPointer(types.uint8), types.int64)
+def bytes_at(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+    return builder.inttoptr(address, I8.as_pointer())
+
+
 @primitive(types.int64, FLOAT_POINTER)
 def address_of(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
     return builder.ptrtoint(pointer, I64)
 
 
-@primitive(types.none, types.int64)
-def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+def emit_prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
     """Start bringing a cache line in. Any address is safe."""
     signature = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
     function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
     builder.call(function, [builder.inttoptr(address, I8.as_pointer()), I32(0), I32(2), I32(1)])
+
+
+prefetch = primitive(types.none, types.int64)(emit_prefetch)

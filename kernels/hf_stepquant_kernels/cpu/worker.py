@@ -1,53 +1,116 @@
-"""One thread's share of an operation: a run of heads, counted through the whole batch."""
+"""One thread's share of an operation: a run of heads, counted through all the requests."""
 
-from ..layout import Spec
-from .advance import Operand, step
-from .fit import fit_paper, fit_readout
-from .head import WORK_FLOATS, carve, locate, rebuild, rotate, row
-from .job import FLUSH, FP32, PACK, STEP, UNPACK, Job
+from .absorb import absorb, write_record
+from .fit import fit
+from .head import Head, clear, duplicate, locate, rotate
+from .job import COMMIT, DECODE, FP32, PACK, PREFILL, UNPACK, VERIFY, Batch, Job
 from .memory import read, write
-from .simd import compiled, floats_at, inlined
+from .prompt import run_prompt
+from .read import read_state
+from .rebuild import rebuild
+from .simd import address_of, bytes_at, compiled, inlined, longs_at, merged
+from .token import finish_token, load_token
+from .work import WORK_FLOATS, Work, fill, row, work_at
 
 
 @inlined
-def _operand(tensors: tuple[int, ...], position: int, request: int, index: int, value_heads: int) -> Operand:
-    at = 5 * position
-    head = index * tensors[at + 2] // value_heads
-    return Operand(tensors[at] + request * tensors[at + 3] + head * tensors[at + 4], tensors[at + 1])
+def _tokens_of(batch: Batch, request: int) -> tuple[int, int]:
+    if batch.starts:
+        first = max(0, min(longs_at(batch.starts)[request], batch.tokens))
+        end = max(first, min(longs_at(batch.starts)[request + 1], batch.tokens))
+    else:
+        first, end = request * (batch.tokens // batch.size), (request + 1) * (batch.tokens // batch.size)
+    return first, first + max(0, min(longs_at(batch.accepted)[request], end - first)) if batch.accepted else end
+
+
+@merged
+def _through_dense(job: Job, work: Work, head: Head, request: int, index: int, fresh: bool) -> None:
+    """Pack, unpack or prefill."""
+    sizes, operation, (first, end) = job.sizes, job.task.operation, _tokens_of(job.batch, request)
+    key_dim, value_dim = sizes.key_dim, sizes.value_dim
+    state = job.task.state + 4 * (request * sizes.value_heads + index) * key_dim * value_dim
+    if operation == PREFILL and first == end:
+        if fresh:
+            clear(sizes, head)
+        return
+    if operation != PACK and not fresh:
+        rebuild(sizes, head, work)
+    for i in range(key_dim):
+        values = row(work.tile, i)
+        if operation == PACK:
+            read(values, state + 4 * i * value_dim, FP32, value_dim)
+        elif fresh:
+            fill(values, value_dim, 0.0)
+        if operation != PREFILL:
+            rotate(sizes, values)
+        if operation == UNPACK:
+            write(values, state + 4 * i * value_dim, FP32, value_dim)
+    if operation == PREFILL:
+        run_prompt(job, work, first, end, index)
+    if operation != UNPACK:
+        fit(sizes, head, work, 0)
+
+
+@inlined
+def _record_of(job: Job, work: Work, token: int, index: int) -> int:
+    if job.task.operation == DECODE:
+        return address_of(work.record)
+    return job.task.records + (token * job.sizes.value_heads + index) * job.record.end
 
 
 @compiled
-def run_share(
-    numbers: tuple[int, ...], fields: tuple[int, ...], tensors: tuple[int, ...], memory: int, thread: int, threads: int
-) -> None:
-    spec, job, work = Spec(*numbers), Job(*fields), carve(floats_at(memory + 4 * thread * WORK_FLOATS))
-    heads, key_dim, value_dim = spec.value_heads, spec.key_dim, spec.value_dim
-    for item in range(job.batch * heads * thread // threads, job.batch * heads * (thread + 1) // threads):
-        request, index = divmod(item, heads)
-        head = locate(spec, job.rows, job.levels, job.heads, job.pages + request * spec.page_nbytes, index)
-        scratch, state = job.floats + 4 * item * (2 * key_dim + value_dim), job.floats + 4 * item * key_dim * value_dim
+def _read(job: Job, work: Work, head: Head, token: int, index: int) -> None:
+    overlap = load_token(job, work, token, index)
+    read_state(job.sizes, head, work)
+    finish_token(job, work, token, index, overlap)
+    write_record(job.sizes, job.record, work, _record_of(job, work, token, index))
 
-        if job.operations & STEP:
-            operands = (
-                _operand(tensors, 0, request, index, heads),
-                _operand(tensors, 1, request, index, heads),
-                _operand(tensors, 2, request, index, heads),
-                _operand(tensors, 3, request, index, heads),
-                _operand(tensors, 4, request, index, heads),
-                _operand(tensors, 5, request, index, heads),
-            )
-            step(head, work, operands, scratch, index % (heads // spec.key_heads) == 0)
 
-        flushing = job.operations & FLUSH != 0 and (head.slots == 0 or head.counter[0] > head.slots)
-        updates = rebuild(head, work, scratch if flushing else 0) if flushing or job.operations == UNPACK else 0
-        for i in range(key_dim if job.operations & (PACK | UNPACK) else 0):
-            if job.operations == PACK:
-                read(row(work.tile, i), state + 4 * i * value_dim, FP32, value_dim, True)
-            rotate(head, row(work.tile, i))
-            if job.operations == UNPACK:
-                write(row(work.tile, i), state + 4 * i * value_dim, FP32, value_dim, True)
-        if flushing or job.operations == PACK:
-            if spec.readout:
-                fit_readout(head, work, updates)
-            else:
-                fit_paper(head, work)
+@merged
+def _verify(job: Job, work: Work, head: Head, request: int, index: int, fresh: bool) -> None:
+    """Drafts step a copy that stays in this core's cache, so the page is read once however many there are."""
+    first, end = _tokens_of(job.batch, request)
+    if fresh or end - first > 1:
+        head = duplicate(job.sizes, head, address_of(work.copy))
+    if fresh:
+        clear(job.sizes, head)
+    for token in range(first, end):
+        _read(job, work, head, token, index)
+        if token + 1 < end:
+            absorb(job.sizes, job.record, head, work, _record_of(job, work, token, index), True)
+
+
+@merged
+def _step_group(job: Job, work: Work, page: int, request: int, owner: int, fresh: bool) -> None:
+    """Decode or commit, for heads that share their pending keys. All take one token before any takes the next."""
+    first, end = _tokens_of(job.batch, request)
+    for index in range(owner, owner + job.task.span if fresh else owner):
+        clear(job.sizes, locate(job, page, index))
+    for token in range(first, end):
+        for index in range(owner, owner + job.task.span):
+            head = locate(job, page, index)
+            if job.task.operation != COMMIT:
+                _read(job, work, head, token, index)
+            absorb(job.sizes, job.record, head, work, _record_of(job, work, token, index), index == owner)
+
+
+@merged
+def run_shares(first_thread: int, end_thread: int, job: Job) -> None:
+    batch, task = job.batch, job.task
+    work, spans = work_at(task.memory + 4 * first_thread * WORK_FLOATS), job.sizes.value_heads // task.span
+    items = batch.size * spans
+    for item in range(items * first_thread // task.threads, items * end_thread // task.threads):
+        request, index = item // spans, item % spans * task.span
+        slot = longs_at(batch.slots)[request] if batch.slots else request
+        if slot == batch.padding or not 0 <= slot < job.pages.size:
+            continue
+        page, fresh = (
+            job.pages.address + slot * job.pages.stride,
+            batch.fresh != 0 and bytes_at(batch.fresh)[request] != 0,
+        )
+        if task.operation == VERIFY:
+            _verify(job, work, locate(job, page, index), request, index, fresh)
+        elif task.operation in (DECODE, COMMIT):
+            _step_group(job, work, page, request, index, fresh)
+        else:
+            _through_dense(job, work, locate(job, page, index), request, index, fresh)

@@ -1,17 +1,16 @@
-"""A fused FP32 step on a dense state: the baseline that the packed kernels have to beat."""
+"""A fused step on a dense state in FP32 or BF16: the rivals that the packed kernels have to beat."""
 
+import importlib
+
+import torch
 from torch import Tensor
 
-from ..layout import Token
+from ..calls import Token
 
 
 def dense_step(state: Tensor, token: Token, backend: str) -> Tensor:
-    """Update a contiguous FP32 `[B, Hv, K, V]` state in place, and return the `[B, Hv, V]` output in FP32."""
-    if backend == "triton":
-        from .gpu import run
-    else:
-        from .cpu import run
-    query, key, value, log_decay, beta = (x.contiguous() for x in token)
-    output = state.new_empty(value.shape)
-    run(state, Token(query, key, value, log_decay.view(*beta.shape, -1), beta), output)
+    """Update a contiguous `[B, Hv, K, V]` state in place, and return the `[B, Hv, V]` output in FP32."""
+    token = Token(*(x.contiguous() for x in token))
+    output = state.new_empty(token.value.shape, dtype=torch.float32)
+    importlib.import_module(".gpu" if backend == "triton" else ".cpu", __package__).run(state, token, output)
     return output

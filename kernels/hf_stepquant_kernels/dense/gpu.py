@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..layout import Token
-from ..triton.advance import NORM_EPS
-from ..triton.page import load_by_row, load_floats
+from ..calls import Token
+from ..triton.read import NORM_EPS
+from ..triton.tiles import load_floats
 
 _COLUMNS = 32
 
@@ -35,7 +35,7 @@ def _kernel(
     b_key = load_floats(p_key + i_item // SHARERS * K + i_row, m_row)
     b_query *= tl.rsqrt((tl.sum(b_query * b_query) + NORM_EPS) * K)
     b_key *= tl.rsqrt(tl.sum(b_key * b_key) + NORM_EPS)
-    b_decay = tl.exp(load_by_row(p_log_decay + i_item * (K if ROW_GATE else 1), i_row, K, ROW_GATE))
+    b_decay = tl.exp(load_floats(p_log_decay + i_item * (K if ROW_GATE else 1) + i_row * ROW_GATE, m_row))
 
     p_state += i_item * K * V + i_row[:, None] * V + i_column[None, :]
     m_state = m_row[:, None] & m_column[None, :]
@@ -48,7 +48,7 @@ def _kernel(
 
 def run(state: Tensor, token: Token, output: Tensor) -> None:
     batch, heads, key_dim, value_dim = state.shape
-    sizes = heads // token.key.shape[1], key_dim, value_dim, int(token.log_decay.shape[-1] > 1)
+    sizes = heads // token.key.shape[1], key_dim, value_dim, int(token.log_decay.ndim == 3)
     _kernel[(batch * heads * triton.cdiv(value_dim, _COLUMNS),)](
         state, *token, output, *sizes, triton.next_power_of_2(key_dim), _COLUMNS, enable_fp_fusion=True
     )

@@ -6,22 +6,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..layout import (
-    BITS,
+from ..layout import BITS, GROUPS, IMPACT, ORDER, PIVOT, REACH, SPACING, ZERO, Layout
+from ..numerics import (
     CARRY_ABOVE,
     COLUMN_SHARE,
-    GROUP,
     HALF_MAX,
     HALF_MIN,
-    IMPACT,
-    PIVOT,
-    REACH,
+    PEAK_OVER_MEAN,
     ROUNDING_VARIANCE,
-    SPACING,
+    SAMPLE_FLOOR,
+    SAMPLE_ROWS,
     TINY,
-    ZERO,
-    Layout,
 )
+from ..spec import GROUP
 
 
 class Fit(NamedTuple):
@@ -31,7 +28,7 @@ class Fit(NamedTuple):
         codes: `[B, Hv, K, V]`. Unsigned codes, or in a pivot row the values themselves.
         row_scale: `[B, Hv, K, groups]`, where groups is 1 unless the layer has heads with grouped scales.
         column_scale: `[B, Hv, 1, V]`.
-        decay: `[B, Hv, 1 or K, 1]`, a factor on the row scales. Only a page with a window holds one that is not 1.
+        decay: `[B, Hv, 1 or K, 1]`, a factor on the rows. Only a page with a window holds one that is not 1.
     """
 
     codes: Tensor
@@ -56,7 +53,7 @@ def fit(state: Tensor, layout: Layout, history: History | None = None) -> Fit:
 def reconstruct(rounded: Fit, layout: Layout) -> Tensor:
     row_scale = _by_column(rounded.row_scale * rounded.decay, layout)
     values = row_scale * rounded.column_scale * _levels(rounded.codes, layout)
-    return torch.where(is_pivot(layout), rounded.codes, values)
+    return torch.where(is_pivot(layout), rounded.codes * rounded.decay, values)
 
 
 def is_pivot(layout: Layout) -> Tensor:
@@ -80,7 +77,7 @@ def _paper_scale(x: Tensor) -> Tensor:
 def _by_column(row_scale: Tensor, layout: Layout) -> Tensor:
     if row_scale.shape[-1] == 1:
         return row_scale
-    return row_scale.repeat_interleave(GROUP, dim=-1)[..., : layout.spec.value_dim]
+    return row_scale.repeat_interleave(GROUP, dim=-1)[..., : layout.spec.geometry.value_dim]
 
 
 def _levels(codes: Tensor, layout: Layout) -> Tensor:
@@ -101,7 +98,7 @@ def _fit_paper(state: Tensor, layout: Layout) -> Fit:
     mean = magnitude.mean(-1, keepdim=True)
     if layout.spec.has_groups:
         group_mean = F.avg_pool1d(magnitude.flatten(0, 1), GROUP, ceil_mode=True).unflatten(0, state.shape[:2])
-        mean = torch.where(layout.heads[:, 1, None, None] > 1, group_mean, mean)
+        mean = torch.where(layout.heads[:, GROUPS, None, None] > 1, group_mean, mean)
     row_scale = _paper_scale((mean / impact).sqrt())
     r = _by_column(row_scale, layout)
 
@@ -113,19 +110,37 @@ def _fit_paper(state: Tensor, layout: Layout) -> Fit:
     return Fit(codes, row_scale, c, torch.ones_like(c[..., :1]))
 
 
+def _column_scales(magnitude: Tensor, kept: Tensor, layout: Layout, history: History | None) -> Tensor:
+    """Each column's mean share of a row, times the root of the head's size. `magnitude` is zero in rows not `kept`."""
+    row_mean, rows = magnitude.mean(-1, keepdim=True), kept.sum(-2, keepdim=True).clamp(min=1)
+    shares = magnitude * inverse(row_mean)
+    if history is None:
+        profile, size = shares.sum(-2, keepdim=True) / rows, row_mean.sum(-2, keepdim=True) / rows
+    else:  # Nothing here needs the values of rows outside the sample.
+        positions = layout.rows[:, ORDER].argsort(dim=1)[..., None]
+        sample = kept & (positions % -(-rows // SAMPLE_ROWS) == 0)
+        profile = torch.where(sample, shares, 0).sum(-2, keepdim=True) / sample.sum(-2, keepdim=True).clamp(min=1)
+        previous = history.previous
+        old_mean = previous.row_scale * previous.decay * layout.levels[:, REACH, :, None] / PEAK_OVER_MEAN
+        energy = old_mean.square() * previous.column_scale.square().sum(-1, keepdim=True) + history.change
+        size = (torch.where(kept, energy, 0).sum(-2, keepdim=True) / rows / magnitude.shape[-1]).sqrt()
+        profile = profile + SAMPLE_FLOOR
+    return to_half(profile * (size * COLUMN_SHARE).sqrt())
+
+
 def _fit_readout(state: Tensor, layout: Layout, history: History | None) -> Fit:
+    kept, spacing = layout.rows[:, BITS, :, None] > 0, layout.levels[:, SPACING, :, None]
+    state = torch.where(kept, state, 0)
     magnitude = state.abs()
-    row_mean = magnitude.mean(-1, keepdim=True)
-    profile = (magnitude * inverse(row_mean)).mean(-2, keepdim=True)
-    column_scale = to_half(profile * (row_mean.mean(-2, keepdim=True) * COLUMN_SHARE).sqrt())
+    column_scale = _column_scales(magnitude, kept, layout, history)
     decay = torch.ones_like(column_scale[..., :1])
 
     # New scales would move even a state that is already rounded, so a quiet head would drift away. A head that has
     # changed by less than its rounding error keeps its column scales, and its rows that have keep their levels.
     if history is not None:
         previous, old_step = history.previous, history.previous.row_scale * history.previous.decay
-        noise = ROUNDING_VARIANCE * old_step.square() * previous.column_scale.square().sum(-1, keepdim=True)
-        quiet = history.change.sum(-2, keepdim=True) < noise.sum(-2, keepdim=True)
+        noise = ROUNDING_VARIANCE * (old_step * spacing).square() * previous.column_scale.square().sum(-1, keepdim=True)
+        quiet = torch.where(kept, history.change, 0).sum(-2, keepdim=True) < noise.sum(-2, keepdim=True)
         column_scale = torch.where(quiet, previous.column_scale, column_scale)
         if layout.spec.window > 1:
             decay = torch.where(quiet & (previous.decay > CARRY_ABOVE), previous.decay, 1)

@@ -1,4 +1,4 @@
-"""Moving codes, scales and the window into and out of a page's bytes, as `layout` draws them."""
+"""Moving codes, scales, the window and records into and out of their bytes, as `layout` draws them."""
 
 import math
 from typing import NamedTuple
@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..layout import BITS, GROUP, OFFSET, Layout, Spec
+from ..layout import BITS, CODE_PLANES, GROUPS, ORDER, ORIGINS, PIVOT, PLANES, SCALES, Layout
+from ..spec import GROUP, Spec
 from .fit import Fit, is_pivot
 
 
@@ -19,6 +20,15 @@ class Window(NamedTuple):
     weight: Tensor
     keys: Tensor
     updates: Tensor
+
+
+class Update(NamedTuple):
+    """The parts of a record, each `[B, Hv, ...]`. The state becomes `decay · state + weight · key updateᵀ`."""
+
+    key: Tensor
+    update: Tensor
+    decay: Tensor
+    weight: Tensor
 
 
 class _Field(NamedTuple):
@@ -36,55 +46,84 @@ class _Field(NamedTuple):
         pages.view(self.dtype)[:, self.offsets[present] // self.dtype.itemsize] = values[:, present].to(self.dtype)
 
 
-def window_of(pages: Tensor, spec: Spec) -> Window:
-    def section(offset: int, dtype: torch.dtype, *shape: int) -> Tensor:
-        return pages[:, offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).unflatten(1, shape)
+def _section(data: Tensor, offset: int, dtype: torch.dtype, *shape: int) -> Tensor:
+    return data[..., offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).unflatten(-1, shape)
 
-    heads, slots = spec.value_heads, spec.window - 1
+
+def window_of(pages: Tensor, spec: Spec) -> Window:
+    geometry, at, slots = spec.geometry, spec.window_offsets, spec.window - 1
+    heads = geometry.value_heads
     return Window(
-        section(0, torch.int32, heads),
-        section(spec.decay_offset, torch.float32, heads, spec.key_dim if spec.row_gate else 1),
-        section(spec.weight_offset, torch.float32, heads, slots),
-        section(spec.key_offset, torch.float16, heads if spec.row_gate else spec.key_heads, slots, spec.key_dim),
-        section(spec.update_offset, torch.int8, heads, slots, spec.value_dim),
+        _section(pages, 0, torch.int32, heads),
+        _section(pages, at.decay, torch.float32, heads, spec.decays),
+        _section(pages, at.weight, torch.float32, heads, slots),
+        _section(pages, at.keys, torch.float16, heads // spec.sharers, slots, geometry.key_dim),
+        _section(pages, at.updates, torch.int8, heads, slots, geometry.value_dim),
     )
 
 
-def _code_planes(layout: Layout) -> list[tuple[_Field, Tensor]]:
-    """Each kind of plane, with the bit of a word at which it starts."""
-    bits, start = layout.rows[:, BITS, :, None], layout.rows[:, OFFSET, :, None]
-    word = torch.arange(layout.spec.words, device=bits.device)
-    second, late = start + 2 * layout.spec.words, bits == 6
-    return [
-        (_Field(start + 2 * word, (bits >= 4) & (bits <= 8), torch.int16), torch.zeros_like(bits)),
-        (_Field(second + 2 * word, bits == 8, torch.int16), torch.full_like(bits, 16)),
-        (_Field(torch.where(late, second, start) + word, late | (bits == 2), torch.uint8), 16 * late),
-    ]
+def load_records(records: Tensor, spec: Spec) -> Update:
+    """Views of `[B, Hv, bytes]` records."""
+    at, (key, update) = spec.record_offsets, (torch.float16, torch.int8) if spec.window > 1 else (torch.float32,) * 2
+    return Update(
+        _section(records, 0, key, spec.geometry.key_dim),
+        _section(records, at.update, update, spec.geometry.value_dim),
+        _section(records, at.decay, torch.float32, spec.decays),
+        _section(records, at.weight, torch.float32, 1),
+    )
+
+
+def store_records(update: Update, spec: Spec) -> Tensor:
+    records = update.key.new_zeros(*update.key.shape[:2], spec.record_offsets.end, dtype=torch.uint8)
+    for part, values in zip(load_records(records, spec), update, strict=True):
+        part.copy_(values)
+    return records
+
+
+def _row_offsets(layout: Layout, plane: int) -> Tensor:
+    """`[Hv, K, 1]`: where each row would start in a plane."""
+    positions = layout.rows[:, ORDER].argsort(dim=1)[..., None]
+    origins = layout.heads[:, ORIGINS + PLANES.index(plane), None, None]
+    return origins + positions * plane * layout.spec.geometry.bit_nbytes
+
+
+def _plane(layout: Layout, plane: int) -> tuple[_Field, Tensor, Tensor]:
+    """A plane's bytes as `[Hv, K, groups of 8 columns, plane]`, the bit at which each field of a byte starts, and the
+    bit of a code from which the plane holds it."""
+    bits, word_nbytes = layout.rows[:, BITS, :, None, None], layout.spec.word_nbytes
+    group = torch.arange(layout.spec.geometry.bit_nbytes, device=bits.device)[:, None]
+    word = torch.arange(plane, device=bits.device)
+    offsets = (group // word_nbytes * plane + word) * word_nbytes + group % word_nbytes
+    field = _Field(_row_offsets(layout, plane)[..., None] + offsets, bits & plane != 0, torch.uint8)
+    return field, torch.arange(0, 8, plane, device=bits.device, dtype=torch.int16)[:, None], (bits % plane).short()
 
 
 def _half_fields(layout: Layout) -> tuple[_Field, _Field, _Field]:
     """Pivot values, row scales and column scales, shaped like the members of a `Fit`."""
-    spec, device = layout.spec, layout.rows.device
-    start, groups = layout.heads[:, 0, None, None], layout.heads[:, 1, None, None]
-    column, row = torch.arange(spec.value_dim, device=device), torch.arange(spec.key_dim, device=device)[:, None]
-    group = (column[::GROUP] // GROUP if spec.has_groups else column[:1]) * (groups > 1)
+    geometry, device = layout.spec.geometry, layout.rows.device
+    start, groups = layout.heads[:, SCALES, None, None], layout.heads[:, GROUPS, None, None]
+    column, row = (
+        torch.arange(geometry.value_dim, device=device),
+        torch.arange(geometry.key_dim, device=device)[:, None],
+    )
+    group = (column[::GROUP] // GROUP if layout.spec.has_groups else column[:1]) * (groups > 1)
     return (
-        _Field(layout.rows[:, OFFSET, :, None] + 2 * column, is_pivot(layout), torch.int16),
-        _Field(start + 2 * (spec.value_dim + group * spec.key_dim + row), groups > 0, torch.int16),
+        _Field(_row_offsets(layout, PIVOT) + 2 * column, is_pivot(layout), torch.int16),
+        _Field(start + 2 * (geometry.value_dim + group * geometry.key_dim + row), groups > 0, torch.int16),
         _Field(start + 2 * column, groups > 0, torch.int16),
     )
 
 
-def _code_shifts(layout: Layout) -> Tensor:
-    return layout.rows[:, BITS, :, None, None] * torch.arange(4, device=layout.rows.device)
+def _read_plane(pages: Tensor, layout: Layout, plane: int) -> Tensor:
+    field, shifts, low_bit = _plane(layout, plane)
+    digits = (field.read(pages)[..., None, :].short() >> shifts) & (2**plane - 1)
+    return (digits.flatten(-2) << low_bit).flatten(-2)
 
 
 def read_fit(pages: Tensor, layout: Layout) -> Fit:
-    planes = [(field.read(pages).long() & 0xFFFF) << shift for field, shift in _code_planes(layout)]
-    words = planes[0] | planes[1] | planes[2]
-    codes = (words[..., None] >> _code_shifts(layout)) & (2 ** layout.rows[:, BITS, :, None, None] - 1)
+    codes = torch.stack([_read_plane(pages, layout, plane) for plane in CODE_PLANES]).sum(0, dtype=torch.int16)
     pivots, row_scale, column_scale = (field.read(pages).view(torch.float16).float() for field in _half_fields(layout))
-    codes = torch.where(is_pivot(layout), pivots, codes.flatten(-2)[..., : layout.spec.value_dim])
+    codes = torch.where(is_pivot(layout), pivots, codes[..., : layout.spec.geometry.value_dim])
     decay = (
         window_of(pages, layout.spec).decay[..., None]
         if layout.spec.window > 1
@@ -95,11 +134,12 @@ def read_fit(pages: Tensor, layout: Layout) -> Fit:
 
 def write_fit(pages: Tensor, rounded: Fit, layout: Layout) -> None:
     """Store a fit, and empty the window."""
-    padding = 4 * layout.spec.words - layout.spec.value_dim
-    codes = F.pad(rounded.codes.masked_fill(is_pivot(layout), 0).long(), (0, padding))
-    words = (codes.unflatten(-1, (-1, 4)) << _code_shifts(layout)).sum(-1)
-    for field, shift in _code_planes(layout):
-        field.write(pages, words >> shift)
+    padding = -layout.spec.geometry.value_dim % 8
+    codes = F.pad(rounded.codes.masked_fill(is_pivot(layout), 0).short(), (0, padding)).unflatten(-1, (-1, 8))
+    for plane in CODE_PLANES:
+        field, shifts, low_bit = _plane(layout, plane)
+        digits = ((codes >> low_bit) & (2**plane - 1)).unflatten(-1, (-1, plane))
+        field.write(pages, (digits << shifts).sum(-2, dtype=torch.int16))
     for field, values in zip(_half_fields(layout), rounded[:3], strict=True):
         field.write(pages, values.half().view(torch.int16))
     if layout.spec.window > 1:

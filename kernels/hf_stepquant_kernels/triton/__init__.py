@@ -1,102 +1,121 @@
-"""The GPU backend: Triton kernels with one program for each head of each request, or several to unpack it."""
+"""The GPU backend: Triton kernels with one program for each head of each request. Nothing here waits for the device."""
 
 import functools
 from typing import Any
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 
-from ..layout import GROUP, Layout, Spec, Token
-from .advance import step_kernel
-from .rewrite import rewrite_kernel
+from ..calls import Keys, Pool, Token
+from ..geometry import round_up
+from ..spec import Spec
+from .constants import Format, format_of
+from .host import announcing, obstacle
+from .kernels import COPY_WORDS, Batch, Pages, copy_kernel, dense_kernel, run_kernel, token_kernel
+from .page import Tables
+from .read import Inputs, Operand
 
-# Launch settings, which `scripts/gpu_check` sweeps.
-TUNING = {"step_warps": 1, "step_rows": 16, "flush_run": 16, "flush_values_per_thread": 64}
-# Unpacking sends its tile through shared memory, which a whole head can overflow.
-_UNPACK_ROWS = 32
+__all__ = ["TUNING", "commit", "decode", "obstacle", "pack", "prefill", "unpack", "verify"]
 
-
-def obstacle(device: torch.device) -> str | None:
-    interpreted = not isinstance(step_kernel, triton.JITFunction)
-    if device.type == "cuda" or (interpreted and device.type == "cpu"):
-        return None
-    return "it needs a CUDA device, or TRITON_INTERPRET=1 in the environment from the start"
+# Warps for each 128 columns, which `scripts/gpu_check` sweeps. More warps finish a head sooner, in more instructions.
+TUNING = {"read_warps": 1, "flush_warps": 1}
 
 
 @functools.cache
-def _constants(spec: Spec) -> dict[str, int]:
-    """What the kernels are compiled for. Offsets that differ between a model's layers are not among these."""
-    block_v = max(triton.next_power_of_2(spec.value_dim), GROUP)
-    return {
-        "H": spec.value_heads,
-        "SHARERS": spec.value_heads // spec.key_heads,
-        "K": spec.key_dim,
-        "V": spec.value_dim,
-        "Q": spec.words,
-        "SLOTS": spec.window - 1,
-        "ROW_GATE": spec.row_gate,
-        "PIVOTS": spec.has_pivots,
-        "ROTATED": spec.rotated,
-        "ALIGN": spec.alignment,
-        "DECAY_AT": spec.decay_offset,
-        "WEIGHTS_AT": spec.weight_offset,
-        "KEYS_AT": spec.key_offset,
-        "UPDATES_AT": spec.update_offset,
-        "BK": max(triton.next_power_of_2(spec.key_dim), 16),
-        "BV": block_v,
-        "BG": block_v // GROUP if spec.has_groups else 1,
-    }
+def _shape(spec: Spec, warps: int, packing: bool) -> tuple[Format, int]:
+    """The constants and the number of warps. A thread holds 32 columns of a row, or of two where the window's product
+    needs 16 rows."""
+    constants = format_of(spec, (16 if spec.window > 1 and not packing else 8) * warps)
+    return constants, warps * max(constants.BV // 128, 1)
 
 
-def _launch(kernel: Any, pages: Tensor, floats: Tensor, layout: Layout, *arguments: Any, **settings: int) -> None:
-    spec, tables = layout.spec, (layout.rows, layout.levels, layout.heads)
-    settings = {**_constants(spec), **settings, "enable_fp_fusion": True}
-    grid = (pages.shape[0] * spec.value_heads, triton.cdiv(spec.key_dim, settings["BK"]))
-    with torch.cuda.device(pages.device if pages.is_cuda else -1):
-        kernel[grid](pages, floats, *tables, spec.page_nbytes, *arguments, **settings)
+def _launch(kernel: Any, grid: tuple[int, ...], pool: Pool, *arguments: Any, **settings: Any) -> None:
+    variant = (kernel.__name__, pool.layout.spec, *(each is None for each in arguments), *settings.values())
+    with torch.cuda.device(pool.pages.device if pool.pages.is_cuda else -1), announcing(variant):
+        kernel[grid](*arguments, **settings, num_stages=1, enable_fp_fusion=True)
 
 
-def _rewrite(pages: Tensor, floats: Tensor, layout: Layout, *, from_page: bool, to_page: bool) -> None:
-    constants = _constants(layout.spec)
-    rows = constants["BK"] if to_page else min(constants["BK"], _UNPACK_ROWS)
-    values = rows * constants["BV"]
-    # 16 warps leave a thread 128 registers, too few for sm_90's matrix instruction over a 256×256 tile.
-    warps = min(max(values // (32 * TUNING["flush_values_per_thread"]), 1), 16 if values < 256 * 256 else 8)
-    settings = {
-        "BK": rows,
-        "BS": max(triton.next_power_of_2(layout.spec.window - 1), 16),
-        "RUN": TUNING["flush_run"],
-        "READOUT": layout.spec.readout,
-        "FROM_PAGE": from_page,
-        "TO_PAGE": to_page,
-    }
-    _launch(rewrite_kernel, pages, floats, layout, num_warps=warps, **settings)
+def _pages(pages: Tensor) -> Pages:
+    return Pages(pages, pages.stride(0) if len(pages) > 1 else 0)
 
 
-def pack(pages: Tensor, state: Tensor, layout: Layout) -> None:
-    _rewrite(pages, state, layout, from_page=False, to_page=True)
+def _launch_heads(
+    kernel: Any,
+    pool: Pool,
+    *arguments: Any,
+    warps: str = "flush_warps",
+    pages: Tensor | None = None,
+    accepted: Tensor | None = None,
+    **settings: Any,
+) -> None:
+    layout, requests = pool.layout, pool.requests
+    constants, num_warps = _shape(layout.spec, TUNING[warps], settings.get("PACK", False))
+    programs = pool.size * constants.H // (constants.SHARERS if kernel is run_kernel else 1)
+    batch = Batch(requests.slots, requests.starts, requests.fresh if kernel is dense_kernel else None, accepted)
+    tables = Tables(layout.rows, layout.levels, layout.heads)
+    places = _pages(pool.pages if pages is None else pages), tables, batch, len(pool.pages), requests.padding
+    _launch(kernel, (programs,), pool, *places, *arguments, F=constants, num_warps=num_warps, **settings)
 
 
-def unpack(pages: Tensor, state: Tensor, layout: Layout) -> None:
-    _rewrite(pages, state, layout, from_page=True, to_page=False)
+def _copy(pool: Pool, copies: Tensor | None) -> None:
+    requests, words = pool.requests, pool.layout.spec.page_nbytes // 4
+    grid, batch = (pool.size, triton.cdiv(words, COPY_WORDS.value)), Batch(requests.slots, None, requests.fresh, None)
+    targets = None if copies is None else _pages(copies)
+    _launch(copy_kernel, grid, pool, _pages(pool.pages), targets, batch, len(pool.pages), requests.padding, words)
 
 
-def flush(pages: Tensor, scratch: Tensor, layout: Layout) -> None:
-    _rewrite(pages, scratch, layout, from_page=True, to_page=True)
+def _clear_fresh(pool: Pool) -> None:
+    if pool.requests.fresh is not None:
+        _copy(pool, None)
 
 
-def step(pages: Tensor, scratch: Tensor, token: Token, output: Tensor, layout: Layout) -> None:
-    spec = layout.spec
-    strides = (stride for tensor in token for stride in tensor.stride()[:2])
-    settings = {
-        "BS": triton.next_power_of_2(max(spec.window - 1, 1)),
-        "BR": min(_constants(spec)["BK"], TUNING["step_rows"]),
-        "INPUT_SHARERS": spec.value_heads // token.key.shape[1],
-    }
-    _launch(step_kernel, pages, scratch, layout, *token, output, *strides, num_warps=TUNING["step_warps"], **settings)
+def _inputs(token: Token, keys: Keys, output: Tensor) -> Inputs:
+    operands = (None if x is None else Operand(x, *x.stride()[:2]) for x in (*token, keys.written, output))
+    return Inputs._make((*operands, tl.constexpr(output.shape[1] // token.key.shape[1]), tl.constexpr(keys.normalize)))
 
 
-def decode(pages: Tensor, scratch: Tensor, token: Token, output: Tensor, layout: Layout) -> None:
-    step(pages, scratch, token, output, layout)
-    flush(pages, scratch, layout)
+def _has_one_token_each(pool: Pool, tokens: int) -> bool:
+    return pool.requests.starts is None and tokens == pool.size
+
+
+def pack(pool: Pool, state: Tensor) -> None:
+    _launch_heads(dense_kernel, pool, state, PACK=True)
+
+
+def unpack(pool: Pool, state: Tensor) -> None:
+    _launch_heads(dense_kernel, pool, state, PACK=False)
+
+
+def decode(pool: Pool, token: Token, keys: Keys, output: Tensor) -> None:
+    tokens, inputs = len(output), _inputs(token, keys, output)
+    records = pool.pages.new_empty(*output.shape[:2], pool.layout.spec.record_offsets.end)
+    _clear_fresh(pool)
+    if _has_one_token_each(pool, tokens):  # Two launches, since a read needs far fewer registers than a flush.
+        _launch_heads(token_kernel, pool, inputs, records, warps="read_warps")
+        _launch_heads(token_kernel, pool, None, records)
+    else:
+        _launch_heads(run_kernel, pool, inputs, records, tokens, pool.share(tokens))
+
+
+def verify(pool: Pool, token: Token, keys: Keys, output: Tensor, records: Tensor) -> None:
+    tokens, inputs = len(output), _inputs(token, keys, output)
+    if _has_one_token_each(pool, tokens) and pool.requests.fresh is None:
+        _launch_heads(token_kernel, pool, inputs, records, warps="read_warps")
+        return
+    copies = pool.pages.new_empty(pool.size, round_up(pool.layout.spec.page_nbytes, 16))
+    _copy(pool, copies)
+    _launch_heads(run_kernel, pool, inputs, records, tokens, pool.share(tokens), pages=copies, DRAFTS=True)
+
+
+def commit(pool: Pool, records: Tensor, accepted: Tensor | None) -> None:
+    _clear_fresh(pool)
+    if _has_one_token_each(pool, len(records)):
+        _launch_heads(token_kernel, pool, None, records, accepted=accepted)
+    else:
+        _launch_heads(run_kernel, pool, None, records, len(records), pool.share(len(records)), accepted=accepted)
+
+
+def prefill(pool: Pool, token: Token, keys: Keys, output: Tensor) -> None:
+    raise NotImplementedError("The Triton backend runs no prompts. Use a chunk kernel between unpack and pack_into.")

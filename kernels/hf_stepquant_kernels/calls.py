@@ -1,0 +1,129 @@
+"""The arguments of an operation, and their checks. The compiled backends address memory by these alone."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .layout import Layout
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+INDICES = (torch.int32, torch.int64)
+
+
+class Token(NamedTuple):
+    """The inputs to the recurrence for T tokens, each in FP32, BF16 or FP16.
+
+    Attributes:
+        query, key: `[T, Hk or Hv, K]`.
+        value: `[T, Hv, V]`.
+        log_decay: `[T, Hv]` for GDN, `[T, Hv, K]` for KDA.
+        beta: `[T, Hv]`.
+    """
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    log_decay: Tensor
+    beta: Tensor
+
+
+class Keys(NamedTuple):
+    """How queries and keys meet the state. The query is scaled by `K^-0.5` either way.
+
+    Attributes:
+        normalize: Whether to bring the query and the key to unit length first.
+        written: A key to write with, shaped like `Token.key`, which then only reads. It is used as it is. A state that
+            is held in another basis needs the two to differ.
+    """
+
+    normalize: bool = True
+    written: Tensor | None = None
+
+
+class Requests(NamedTuple):
+    """Which pages of a pool N requests have, and which tokens. No value in these tensors is read on the host.
+
+    Attributes:
+        slots: `[N]` integers, each request's row of the pool, and no row twice. By default 0 to N − 1. A request whose
+            slot is `padding` or outside the pool is skipped, and its outputs are zero.
+        starts: `[N + 1]` integers. Request n has the tokens from `starts[n]` up to `starts[n + 1]`. By default the
+            requests have equal shares, in order. A token of no request gets an output of zero.
+        fresh: `[N]` booleans. A fresh request's state is zero, whatever its page holds.
+    """
+
+    slots: Tensor | None = None
+    starts: Tensor | None = None
+    fresh: Tensor | None = None
+    padding: int = -1
+
+
+class Pool(NamedTuple):
+    """uint8 `[pages, page_nbytes or more]` with its format, and the `size` requests that an operation is for."""
+
+    pages: Tensor
+    layout: Layout
+    requests: Requests
+    size: int
+
+    def share(self, tokens: int) -> int:
+        """How many tokens each request has, where there are no `starts`."""
+        return tokens // max(self.size, 1)
+
+
+def count_requests(pages: Tensor, requests: Requests) -> int:
+    if requests.slots is not None:
+        return requests.slots.shape[0]
+    return pages.shape[0] if requests.starts is None else requests.starts.shape[0] - 1
+
+
+def check(name: str, tensor: Tensor, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...], layout: Layout) -> None:
+    if tensor.shape != shape or tensor.dtype not in dtypes or tensor.device != layout.rows.device:
+        raise ValueError(
+            f"The packed state needs {name} of shape {shape} in {' or '.join(map(str, dtypes))} on "
+            f"{layout.rows.device}, and got {(*tensor.shape,)} in {tensor.dtype} on {tensor.device}."
+        )
+
+
+def checked_vector(
+    name: str, vector: Tensor | None, size: int, dtypes: tuple[torch.dtype, ...], layout: Layout
+) -> Tensor | None:
+    if vector is None:
+        return None
+    check(name, vector, (size,), dtypes, layout)
+    return vector.contiguous()
+
+
+def checked_pool(pages: Tensor, layout: Layout, requests: Requests, tokens: int = 0) -> Pool:
+    check("pages", pages, (pages.shape[0], max(pages.shape[-1], layout.spec.page_nbytes)), (torch.uint8,), layout)
+    stride = pages.stride(0) if len(pages) > 1 else layout.spec.page_nbytes
+    if pages.stride(1) != 1 or stride < layout.spec.page_nbytes or (stride | pages.data_ptr()) % 4:
+        raise ValueError("Each page must be contiguous, start at a multiple of 4 bytes, and overlap no other.")
+    size = count_requests(pages, requests)
+    if requests.starts is None and (tokens % size if size else tokens):
+        raise ValueError(f"{tokens} tokens do not divide among {size} requests. Say where each one's tokens start.")
+    requests = Requests(
+        checked_vector("slots", requests.slots, size, INDICES, layout),
+        checked_vector("starts", requests.starts, max(size, 0) + 1, INDICES, layout),
+        checked_vector("fresh", requests.fresh, size, (torch.bool,), layout),
+        requests.padding,
+    )
+    return Pool(pages, layout, requests, size)
+
+
+def checked_inputs(token: Token, keys: Keys, layout: Layout) -> tuple[Token, Keys]:
+    """The inputs with each head's vector contiguous. Token and head strides stay as they are."""
+    geometry = layout.spec.geometry
+    heads = (token.query.shape[0], geometry.value_heads)
+    key_shape = (*(heads if token.key.shape[:2] == heads else (heads[0], geometry.key_heads)), geometry.key_dim)
+    gate_shape = (*heads, geometry.key_dim) if layout.spec.row_gate else heads
+
+    def checked(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+        check(name, tensor, shape, FLOATS, layout)
+        is_near = tensor.stride(1) * shape[1] < 2**31  # The GPU finds a token's heads in 32 bits.
+        return tensor if is_near and (tensor.ndim == 2 or tensor.stride(2) == 1) else tensor.contiguous()
+
+    if keys.written is not None:
+        keys = keys._replace(written=checked("written keys", keys.written, key_shape))
+    shapes = (key_shape, key_shape, (*heads, geometry.value_dim), gate_shape, heads)
+    return Token(*map(checked, Token._fields, token, shapes)), keys

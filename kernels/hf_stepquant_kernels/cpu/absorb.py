@@ -1,0 +1,111 @@
+"""Writing a token's update as a record, and taking a record into a head: into its window, or by a flush."""
+
+from numba import float32
+
+from ..spec import RecordOffsets
+from .fit import fit
+from .head import Head, count_pending, read_decay, write_decay
+from .job import FP16, FP32, INT8, Sizes
+from .memory import copy_bytes, load_as, read, store_as, write
+from .rebuild import read_window
+from .simd import (
+    LANES,
+    Pointer,
+    absolute,
+    compiled,
+    floats_at,
+    inlined,
+    ints_at,
+    largest,
+    load,
+    maximum,
+    merged,
+    minimum,
+    nearest,
+    scalar_inverse,
+    splat,
+    total,
+)
+from .work import Work, row, scale
+
+
+@inlined
+def _write_int8(values: Pointer, address: int, count: int) -> float:
+    """Returns the scale, which is NaN unless every value is finite."""
+    peak, poison = splat(0), splat(0)
+    for start in range(0, count, LANES):
+        peak = maximum(absolute(load(values, start)), peak)
+        poison += 0 * load(values, start)
+    step = largest(peak) / float32(127) + total(poison)
+    factor = scalar_inverse(step)
+    for start in range(0, count, LANES):
+        store_as(
+            address + start, INT8, count - start, nearest(minimum(maximum(load(values, start) * factor, -127), 127))
+        )
+    return step
+
+
+@compiled
+def write_record(sizes: Sizes, at: RecordOffsets, work: Work, record: int) -> None:
+    write_decay(sizes, work.decay, record + at.decay)
+    if sizes.slots:
+        write(work.key, record, FP16, sizes.key_dim)
+        floats_at(record + at.weight)[0] = _write_int8(work.update, record + at.update, sizes.value_dim)
+    else:
+        write(work.key, record, FP32, sizes.key_dim)
+        write(work.update, record + at.update, FP32, sizes.value_dim)
+        floats_at(record + at.weight)[0] = 1
+
+
+@inlined
+def _decay_in_place(address: int, dtype: int, item_nbytes: int, decay: int, count: int) -> None:
+    for start in range(0, count, LANES):
+        at, left = address + item_nbytes * start, count - start
+        store_as(at, dtype, left, load_as(at, dtype, left) * load_as(decay + 4 * start, FP32, left))
+
+
+@compiled
+def _decay_pending(sizes: Sizes, head: Head, decay: int) -> None:
+    for slot in range(count_pending(sizes, head)):
+        if sizes.row_gate:
+            _decay_in_place(head.keys + 2 * slot * sizes.key_dim, FP16, 2, decay, sizes.key_dim)
+        else:
+            floats_at(head.weight)[slot] *= floats_at(decay)[0]
+
+
+@compiled
+def _append(sizes: Sizes, at: RecordOffsets, head: Head, record: int, owns_key: bool) -> None:
+    key_dim, slot, weight = sizes.key_dim, count_pending(sizes, head), floats_at(head.weight)
+    _decay_pending(sizes, head, record + at.decay)
+    if sizes.row_gate:
+        _decay_in_place(head.decay, FP32, 4, record + at.decay, key_dim)
+    else:
+        floats_at(head.decay)[0] *= floats_at(record + at.decay)[0]
+    if owns_key:
+        copy_bytes(head.keys + 2 * slot * key_dim, record, 2 * key_dim)
+    copy_bytes(head.updates + slot * sizes.value_dim, record + at.update, sizes.value_dim)
+    weight[slot] = floats_at(record + at.weight)[0]
+    ints_at(head.counter)[0] = slot + 1
+
+
+@compiled
+def _load_updates(sizes: Sizes, at: RecordOffsets, head: Head, work: Work, record: int) -> None:
+    """Fill `work.decay`, and `work.keys` and `work.updates` with a full window and then the record."""
+    key_dim, newest = sizes.key_dim, sizes.slots
+    read_decay(sizes, work.decay, record + at.decay)
+    _decay_pending(sizes, head, record + at.decay)
+    read_window(sizes, head, work)
+    key = row(work.keys, newest)
+    read(key, record, FP16 if sizes.slots else FP32, key_dim)
+    scale(key, key, floats_at(record + at.weight)[0], key_dim)
+    read(row(work.updates, newest), record + at.update, INT8 if sizes.slots else FP32, sizes.value_dim)
+
+
+@merged
+def absorb(sizes: Sizes, at: RecordOffsets, head: Head, work: Work, record: int, owns_key: bool) -> None:
+    """One head of a group owns the key that they share."""
+    if count_pending(sizes, head) < sizes.slots:
+        _append(sizes, at, head, record, owns_key)
+    else:
+        _load_updates(sizes, at, head, work, record)
+        fit(sizes, head, work, sizes.slots + 1)

@@ -1,0 +1,31 @@
+"""A prompt's tokens for one head, on the dense matrix in `work.tile`."""
+
+from .job import Job
+from .simd import LANES, compiled, load, splat, store
+from .token import finish_token, load_token
+from .work import Work, row
+
+
+@compiled
+def run_prompt(job: Job, work: Work, first: int, end: int, index: int) -> None:
+    """Each token's update is added in the pass that reads for the next one, while its columns are in the cache."""
+    key_dim, value_dim, overlap = job.sizes.key_dim, job.sizes.value_dim, 0.0
+    key, decay = row(work.spare, 1), row(work.spare, 2)
+    for token in range(first, end + 1):
+        for start in range(0, key_dim, LANES):
+            store(key, start, load(work.key, start))
+            store(decay, start, load(work.decay, start))
+        if token < end:
+            overlap = load_token(job, work, token, index)
+        for column in range(0, value_dim, LANES):
+            update, key_sum, query_sum = load(work.update, column), splat(0), splat(0)
+            for i in range(key_dim if token > first else 0):
+                store(row(work.tile, i), column, decay[i] * load(row(work.tile, i), column) + key[i] * update)
+            for i in range(key_dim if token < end else 0):
+                values = load(row(work.tile, i), column)
+                key_sum += work.probes[i] * values
+                query_sum += row(work.probes, 1)[i] * values
+            store(work.reads, column, key_sum)
+            store(row(work.reads, 1), column, query_sum)
+        if token < end:
+            finish_token(job, work, token, index, overlap)

@@ -1,0 +1,76 @@
+"""A token's inputs on their way into the work buffers, and its output on its way out."""
+
+import math
+
+from numba import float32
+
+from ..numerics import NORM_EPS
+from .head import rotate
+from .job import Job, Operand
+from .memory import load_as, read, write
+from .simd import LANES, Pointer, compiled, exp, first_lane, inlined, load, prefetch, store
+from .work import Work, add_scaled, dot, fill, multiply, row, scale
+
+
+@inlined
+def _address(operand: Operand, token: int, index: int) -> int:
+    return (
+        operand.address
+        + token * operand.stride
+        + (index if operand.sharers == 1 else index // operand.sharers) * operand.head_stride
+    )
+
+
+@inlined
+def _read(buffer: Pointer, operand: Operand, token: int, index: int, count: int) -> None:
+    read(buffer, _address(operand, token, index), operand.dtype, count)
+
+
+@inlined
+def _read_one(operand: Operand, token: int, index: int) -> float:
+    return first_lane(load_as(_address(operand, token, index), operand.dtype, 1))
+
+
+@inlined
+def _unit_factor(job: Job, x: Pointer) -> float:
+    return (
+        float32(1) / math.sqrt(dot(x, x, job.sizes.key_dim) + float32(NORM_EPS)) if job.task.normalize else float32(1)
+    )
+
+
+@compiled
+def load_token(job: Job, work: Work, token: int, index: int) -> float:
+    """Fill `work.probes`, `work.key` and `work.decay`. Returns the product of the query and the written key."""
+    operands, key_dim, query = job.operands, job.sizes.key_dim, row(work.probes, 1)
+    for offset in range(0, 4 * job.sizes.value_dim, 64):
+        prefetch(_address(operands.value, token, index) + offset)
+    _read(query, operands.query, token, index, key_dim)
+    _read(work.key, operands.key, token, index, key_dim)
+    scale(query, query, _unit_factor(job, query) * float32(1 / math.sqrt(key_dim)), key_dim)
+    scale(work.key, work.key, _unit_factor(job, work.key), key_dim)
+    if job.sizes.row_gate:
+        _read(work.decay, operands.log_decay, token, index, key_dim)
+        for start in range(0, key_dim, LANES):
+            store(work.decay, start, exp(load(work.decay, start)))
+    else:
+        fill(work.decay, key_dim, math.exp(_read_one(operands.log_decay, token, index)))
+    multiply(work.probes, work.key, work.decay, key_dim)
+    if operands.written.address:
+        _read(work.key, operands.written, token, index, key_dim)
+    overlap = dot(query, work.key, key_dim)
+    multiply(query, query, work.decay, key_dim)
+    return overlap
+
+
+@compiled
+def finish_token(job: Job, work: Work, token: int, index: int, overlap: float) -> None:
+    """From `work.reads`, fill `work.update` and write the output."""
+    operands, value_dim, output = job.operands, job.sizes.value_dim, row(work.reads, 1)
+    beta = _read_one(operands.beta, token, index)
+    _read(work.update, operands.value, token, index, value_dim)
+    rotate(job.sizes, work.update)
+    for column in range(0, value_dim, LANES):
+        store(work.update, column, beta * (load(work.update, column) - load(work.reads, column)))
+    add_scaled(output, overlap, work.update, value_dim)
+    rotate(job.sizes, output)
+    write(output, _address(operands.output, token, index), operands.output.dtype, value_dim)

@@ -1,0 +1,141 @@
+"""One token for each of a batch of pages: reading its output, and taking its update in."""
+
+import torch
+from torch import Tensor
+
+from ..calls import Keys, Token
+from ..layout import Layout
+from ..numerics import NORM_EPS
+from ..spec import GROUP, Spec
+from .fit import Fit, History, fit, inverse, reconstruct
+from .page import Update, Window, read_fit, window_of, write_fit
+
+
+def normalize(x: Tensor) -> Tensor:
+    x = x.float()
+    return x * (x.square().sum(-1, keepdim=True) + NORM_EPS).rsqrt()
+
+
+def rotate(x: Tensor, spec: Spec) -> Tensor:
+    """Into the basis of the value axis that the pages use, or back out of it: the rotation is its own inverse.
+
+    It gives every row nearly normal values, with no outlying column to stretch its levels.
+    """
+    if not spec.rotated:
+        return x
+    for bit in range(GROUP.bit_length() - 1):
+        low, high = x.unflatten(-1, (-1, 2, 2**bit)).unbind(-2)
+        x = torch.stack([low + high, low - high], dim=-2).flatten(-3)
+    return x * GROUP**-0.5
+
+
+def round_trip(state: Tensor, layout: Layout) -> Tensor:
+    """What `unpack` would give after `pack`, without the bytes in between."""
+    return rotate(reconstruct(fit(rotate(state, layout.spec), layout), layout), layout.spec)
+
+
+def write_state(pages: Tensor, state: Tensor, layout: Layout) -> None:
+    write_fit(pages, fit(rotate(state, layout.spec), layout), layout)
+
+
+def dense_state(pages: Tensor, layout: Layout) -> Tensor:
+    return rotate(_held(pages, read_fit(pages, layout), layout), layout.spec)
+
+
+def advance(state: Tensor, token: Token, keys: Keys) -> tuple[Tensor, Tensor, Update]:
+    """The recurrence on a dense state: the output, the new state, and the update in FP32."""
+    heads, key_dim = state.shape[1:3]
+    query, key = (normalize(x) if keys.normalize else x.float() for x in (token.query, token.key))
+    written = key if keys.written is None else keys.written.float()
+    query, key, written = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (query, key, written))
+    decay = token.log_decay.float().exp().view(len(state), heads, -1)
+    state = state * decay[..., None]
+    update = token.beta.float()[..., None] * (token.value.float() - (state * key[..., None]).sum(-2))
+    state += written[..., None] * update[..., None, :]
+    output = (state * query[..., None]).sum(-2) * key_dim**-0.5
+    return output, state, Update(written, update, decay, torch.ones_like(update[..., :1]))
+
+
+def read(pages: Tensor, token: Token, keys: Keys, layout: Layout) -> tuple[Tensor, Update]:
+    """The token's output, and its update as the page will take it."""
+    spec, state = layout.spec, _held(pages, read_fit(pages, layout), layout)
+    output, _, update = advance(state, token._replace(value=rotate(token.value.float(), spec)), keys)
+    if spec.window > 1:
+        codes, weight = _to_int8(update.update)
+        update = Update(update.key.half(), codes, update.decay, weight)
+    return rotate(output, spec), update
+
+
+def absorb(pages: Tensor, update: Update, layout: Layout) -> None:
+    """Add the update to each page's window, or flush the pages whose window is full."""
+    spec = layout.spec
+    if spec.window == 1:
+        _flush(pages, update, layout)
+        return
+    is_full = window_of(pages, spec).counts[:, 0] >= spec.window - 1
+    for chosen, change in ((is_full, _flush), (~is_full, _append)):
+        if len(part := pages[chosen]):
+            change(part, Update(*(x[chosen] for x in update)), layout)
+            pages[chosen] = part
+
+
+def _flush(pages: Tensor, update: Update, layout: Layout) -> None:
+    spec, previous, decay = layout.spec, read_fit(pages, layout), update.decay[..., None]
+    previous = previous._replace(decay=previous.decay * decay)
+    if spec.window > 1:
+        _decay_pending(window_of(pages, spec), update, spec)
+    newest = (update.key.float() * update.weight)[..., None], update.update.float()[..., None, :]
+    state, change = reconstruct(previous, layout), torch.zeros_like(newest[0])
+    for key, row in (*_pending(pages, spec), newest):
+        state += key * row
+        change += key.square() * row.square().sum(-1, keepdim=True)
+    write_fit(pages, fit(state, layout, History(previous, change)), layout)
+
+
+def _put(section: Tensor, where: Tensor, values: Tensor) -> None:
+    section.copy_(torch.where(where, values, section))
+
+
+def _decay_pending(window: Window, update: Update, spec: Spec) -> None:
+    live = torch.arange(spec.window - 1, device=window.counts.device) < window.counts[..., None]
+    if spec.row_gate:
+        _put(window.keys, live[..., None], window.keys * update.decay[:, :, None])
+    else:
+        _put(window.weight, live, window.weight * update.decay)
+
+
+def _append(pages: Tensor, update: Update, layout: Layout) -> None:
+    spec, window = layout.spec, window_of(pages, layout.spec)
+    count = window.counts[:, :1, None].clamp(min=0)
+    newest = torch.arange(spec.window - 1, device=pages.device) == count
+    _decay_pending(window, update, spec)
+    _put(window.keys, newest[..., None], update.key[:, :: spec.sharers, None])
+    _put(window.updates, newest[..., None], update.update[:, :, None])
+    _put(window.weight, newest, update.weight)
+    window.decay.mul_(update.decay)
+    window.counts.copy_(count[..., 0] + 1)
+
+
+def _pending(pages: Tensor, spec: Spec) -> list[tuple[Tensor, Tensor]]:
+    """Each slot's `[B, Hv, K, 1]` weighted key, which is zero for a free slot, and its `[B, Hv, 1, V]` update."""
+    if spec.window == 1:
+        return []
+    window = window_of(pages, spec)
+    live = torch.arange(spec.window - 1, device=pages.device) < window.counts[..., None]
+    keys = window.keys.repeat_interleave(spec.sharers, dim=1) * window.weight[..., None]
+    keys = torch.where(live[..., None], keys, 0)
+    return list(zip(keys.mT.split(1, dim=3), window.updates.float().split(1, dim=2), strict=True))
+
+
+def _held(pages: Tensor, rounded: Fit, layout: Layout) -> Tensor:
+    """The state in the pages' own basis."""
+    state = reconstruct(rounded, layout)
+    for key, update in _pending(pages, layout.spec):
+        state += key * update
+    return state
+
+
+def _to_int8(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Codes and their scale, which is NaN unless every value is finite."""
+    scale = x.abs().amax(-1, keepdim=True) / 127
+    return (x * inverse(scale)).nan_to_num().round().to(torch.int8), scale + 0 * scale

@@ -1,0 +1,52 @@
+"""What Triton needs of its machine, and telling the user while it compiles."""
+
+import contextlib
+import logging
+import os
+import shutil
+import threading
+from collections.abc import Hashable, Iterator
+
+import torch
+import triton
+
+logger = logging.getLogger("hf_stepquant")
+
+PATIENCE_SECONDS = 2.0
+_launched: set[Hashable] = set()
+_announced = threading.Event()
+
+
+def obstacle(device: torch.device) -> str | None:
+    if triton.knobs.runtime.interpret and device.type in ("cpu", "cuda"):
+        return None
+    if device.type != "cuda":
+        return "it needs a CUDA device, or TRITON_INTERPRET=1 in the environment from the start"
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if triton.knobs.build.impl is None and not any(map(shutil.which, compilers)):
+        return "Triton needs a C compiler, and there is none. Install gcc, or name another in CC"
+    try:
+        triton.runtime.driver.active.get_current_target()
+    except Exception as error:  # It builds and loads a C module, which can fail in any way.
+        return f"Triton could not start ({error}). It needs Python's headers, and a TRITON_CACHE_DIR that it can write"
+    return None
+
+
+def _announce() -> None:
+    _announced.set()
+    logger.warning("Compiling the GPU kernels. This happens once for a model on a machine, and can take a minute.")
+
+
+@contextlib.contextmanager
+def announcing(variant: Hashable) -> Iterator[None]:
+    """Say so, once, if the first launch of a kernel is slow. Nothing tells beforehand whether it is on disk."""
+    if variant in _launched or _announced.is_set() or triton.knobs.runtime.interpret:
+        yield
+        return
+    _launched.add(variant)
+    timer = threading.Timer(PATIENCE_SECONDS, _announce)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()

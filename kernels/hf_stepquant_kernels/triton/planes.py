@@ -1,0 +1,180 @@
+"""Loading and storing the codes of rows of any widths, four to a 32-bit word.
+
+A tile of words is `[rows, blocks, 8]`. Byte y of word w is column 8 y + w of its block. In that byte every plane has a
+fixed place, so that merging them takes no shift that depends on the row:
+
+    bit        7 6 5 4 3 2 1 0
+    plane 8    └─────────────┘
+    plane 4        └─────┘
+    plane 2                └─┘
+
+The byte is therefore the code times `byte_gain`. A code of more than 8 bits has its lower digits in a second tile.
+"""
+
+import triton
+import triton.language as tl
+
+from .page import PLANE_COUNT, PLANES, Head, Rows
+from .tiles import concatenate, halves, typed
+
+HALF_BASE = tl.constexpr(1024.0)
+
+
+@triton.jit
+def _byte_shift(b_bits: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """The place of a row's narrowest plane, or for a wide row, minus the bits that its lower digits take away."""
+    b_lowest = b_bits & -b_bits
+    b_shift = (b_lowest & 4) >> 1
+    return tl.where(b_bits > 8, -b_lowest, b_shift) if F.WIDE else b_shift
+
+
+@triton.jit
+def byte_gain(b_bits: tl.tensor, F: tl.constexpr, POWER: tl.constexpr = 1) -> tl.tensor:
+    return ((_byte_shift(b_bits, F) * POWER + 127) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _slots(
+    head: Head,
+    rows: Rows,
+    INDEX: tl.constexpr,
+    FIRST: tl.constexpr,
+    F: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Pointers to up to four of each block's words in a plane, and their mask. Words made of bytes add an axis."""
+    PLANE: tl.constexpr = PLANES[INDEX]
+    p_origin = head.planes[INDEX] + rows.first * (F.BIT_NBYTES * PLANE)
+    i_block, i_word = tl.arange(0, F.BLOCKS)[None, :, None], tl.arange(0, min(PLANE, 4))[None, None, :] + FIRST
+    i_offset, m_row = rows.offset[:, None, None], (rows.bits & PLANE != 0)[:, None, None]
+    if F.WORD_NBYTES == 4:
+        p_words = typed(p_origin, tl.uint32) + ((i_offset * (F.V // 32) + i_block) * PLANE + i_word)
+        return p_words, m_row & (i_block < F.V // 32)
+    else:
+        i_group = 4 * i_block[:, :, :, None] + tl.arange(0, 4)
+        p_bytes = p_origin + (i_offset[:, :, :, None] * F.BIT_NBYTES + i_group) * PLANE + i_word[:, :, :, None]
+        return p_bytes, m_row[:, :, :, None] & (i_group < F.BIT_NBYTES)
+
+
+@triton.jit
+def _load(p_words: tl.tensor, m_words: tl.tensor) -> tl.tensor:
+    b_words = tl.load(p_words, mask=m_words, other=0).to(tl.uint32)
+    if len(b_words.shape) == 4:
+        b_words = tl.sum(b_words << (8 * tl.arange(0, 4)).to(tl.uint32), 3)
+    return b_words
+
+
+@triton.jit
+def _store(p_words: tl.tensor, m_words: tl.tensor, b_words: tl.tensor) -> None:
+    if len(p_words.shape) == 4:
+        tl.store(p_words, (b_words[:, :, :, None] >> (8 * tl.arange(0, 4)).to(tl.uint32)).to(tl.uint8), mask=m_words)
+    else:
+        tl.store(p_words, b_words, mask=m_words)
+
+
+@triton.jit
+def _shifted(b_words: tl.tensor, LEFT: tl.constexpr) -> tl.tensor:
+    if LEFT >= 0:
+        return b_words << LEFT
+    else:
+        return b_words >> -LEFT
+
+
+@triton.jit
+def _to_fields(b_words: tl.tensor, PLANE: tl.constexpr, FIRST: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    """`COUNT` fields of each byte, from `FIRST` on, in words of their own and in their plane's place."""
+    if COUNT == 1:
+        return _shifted(b_words, PLANE - 2 - PLANE * FIRST) & (((2**PLANE - 1) << (PLANE - 2)) * 0x01010101)
+    else:
+        HALF: tl.constexpr = COUNT // 2
+        return concatenate(_to_fields(b_words, PLANE, FIRST, HALF), _to_fields(b_words, PLANE, FIRST + HALF, HALF))
+
+
+@triton.jit
+def _from_fields(b_words: tl.tensor, PLANE: tl.constexpr, FIRST: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    if COUNT == 1:
+        return _shifted(b_words, PLANE * FIRST - PLANE + 2) & (((2**PLANE - 1) << (PLANE * FIRST)) * 0x01010101)
+    else:
+        HALF: tl.constexpr = COUNT // 2
+        b_first, b_second = halves(b_words)
+        return _from_fields(b_first, PLANE, FIRST, HALF) | _from_fields(b_second, PLANE, FIRST + HALF, HALF)
+
+
+@triton.jit
+def load_words(head: Head, rows: Rows, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The rows' bytes, and the lower digits of wide rows, which are worth 1/64 as much."""
+    b_words = concatenate(_load(*_slots(head, rows, 1, 0, F)), _load(*_slots(head, rows, 1, 4, F)))
+    b_lower = tl.zeros_like(b_words)
+    for index in tl.static_range(2, PLANE_COUNT):
+        b_fields = _to_fields(_load(*_slots(head, rows, index, 0, F)), PLANES[index], 0, 8 // PLANES[index])
+        if F.WIDE:
+            b_lower |= tl.where(rows.bits[:, None, None] > 8, b_fields, 0)
+            b_fields = tl.where(rows.bits[:, None, None] > 8, 0, b_fields)
+        b_words ^= b_fields
+    return b_words, b_lower
+
+
+@triton.jit
+def store_words(head: Head, rows: Rows, b_words: tl.tensor, b_narrow: tl.tensor, F: tl.constexpr) -> None:
+    """The widest plane takes `b_words`, and the others take their places in `b_narrow`."""
+    b_first, b_second = halves(b_words)
+    _store(*_slots(head, rows, 1, 0, F), b_first)
+    _store(*_slots(head, rows, 1, 4, F), b_second)
+    for index in tl.static_range(2, PLANE_COUNT):
+        _store(*_slots(head, rows, index, 0, F), _from_fields(b_narrow, PLANES[index], 0, 8 // PLANES[index]))
+
+
+@triton.jit
+def _byte_pairs(b_words: tl.tensor, b_base: tl.tensor) -> tl.tensor:
+    b_pairs = (b_words & 0x00FF00FF) | b_base
+    return tl.join(b_pairs.to(tl.uint16), (b_pairs >> 16).to(tl.uint16)).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def _to_floats(b_words: tl.tensor, rows: Rows) -> tl.tensor:
+    """`[rows, blocks, 32]`: `HALF_BASE` plus each byte, by putting the byte in that number's low bits in FP16."""
+    # The widths add nothing. They keep the constant in a register, where it would else be set anew for each use.
+    b_base = (0x64006400 + (rows.bits >> 8)).to(tl.uint32)[:, None, None]
+    b_halves = tl.permute(tl.join(_byte_pairs(b_words, b_base), _byte_pairs(b_words >> 8, b_base)), (0, 1, 3, 4, 2))
+    return tl.reshape(b_halves, (b_words.shape[0], b_words.shape[1], 32)).to(tl.float32)
+
+
+@triton.jit
+def rounders(i_column: tl.tensor) -> tl.tensor:
+    """For each column of a block, a number whose sum with a code is a whole number, and has the code in its low bits.
+
+    That is 2²³, whose bits end up as 0x4B in the top byte of a word. The last columns add what takes that out again.
+    """
+    return tl.where(i_column < 24, 2.0**23, 2.0**23 + 256 - 0x4B)
+
+
+@triton.jit
+def to_words(b_values: tl.tensor) -> tl.tensor:
+    """Words from `[rows, blocks, 32]` bytes."""
+    b_first, b_second = halves(b_values)
+    b_0, b_1 = halves(b_first)
+    b_2, b_3 = halves(b_second)
+    return b_0 + (b_1 << 8) + (b_2 << 16) + (b_3 << 24)
+
+
+@triton.jit
+def load_codes(head: Head, rows: Rows, F: tl.constexpr) -> tl.tensor:
+    """Floats `[rows, blocks, 32]`: `HALF_BASE` plus the codes times `byte_gain`."""
+    b_words, b_lower = load_words(head, rows, F)
+    b_codes = _to_floats(b_words, rows)
+    if F.WIDE:
+        b_codes += (_to_floats(b_lower, rows) - HALF_BASE) * (1 / 64)
+    return b_codes
+
+
+@triton.jit
+def store_codes(head: Head, rows: Rows, b_raised: tl.tensor, F: tl.constexpr) -> None:
+    """`b_raised` is each code plus `rounders`."""
+    b_codes, b_shift = b_raised.to(tl.uint32, bitcast=True), _byte_shift(rows.bits, F)[:, None, None]
+    if F.WIDE:
+        b_codes = (b_codes - rounders(tl.arange(0, 32)).to(tl.uint32, bitcast=True)) << (6 + b_shift).to(tl.uint32)
+        b_words = to_words(b_codes >> 6)
+        b_narrow = tl.where(rows.bits[:, None, None] > 8, to_words(b_codes & 63), b_words)
+    else:
+        b_words = to_words(b_codes) * byte_gain(rows.bits, F).to(tl.uint32)[:, None, None]
+        b_narrow = b_words
+    store_words(head, rows, b_words, b_narrow, F)

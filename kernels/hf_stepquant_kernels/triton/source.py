@@ -1,0 +1,216 @@
+"""The state that is being rounded or unpacked, a few rows at a time. No kernel holds a whole head.
+
+A tile of values is `[rows, blocks, 32]`. A number for each row is `[rows, 1, 1]`, and one for each column is
+`[1, blocks, 32]`.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .page import (
+    PIVOT,
+    SPACING,
+    ZERO,
+    Head,
+    Record,
+    Rows,
+    before,
+    count_groups,
+    count_pending,
+    pivot_rows,
+)
+from .planes import HALF_BASE, byte_gain, load_codes
+from .tiles import GROUP, inverse, largest, load_floats, rotate, to_blocks, within
+
+
+class Dense(NamedTuple):
+    """A head in FP32, not yet rotated, and a factor for each of its rotated columns."""
+
+    pointer: tl.tensor
+    gain: tl.tensor
+    unit: tl.tensor
+
+
+class Packed(NamedTuple):
+    """A head in its page, after the update in `record` unless that is None. Its tiles come divided by `unit`.
+
+    Attributes:
+        columns: The column scales.
+        updates: With a window, FP16 `[2 BS, BV]`: each weighted update in two parts, with the columns in the order that
+            leaves each thread a whole block of the product. Without one, the record's update.
+    """
+
+    record: Record
+    pending: tl.tensor
+    columns: tl.tensor
+    updates: tl.tensor
+    unit: tl.tensor
+
+
+@triton.jit
+def columns(F: tl.constexpr) -> tl.tensor:
+    return GROUP * tl.arange(0, F.BLOCKS)[None, :, None] + tl.arange(0, GROUP)[None, None, :]
+
+
+@triton.jit
+def by_row(p_values: tl.tensor, rows: Rows) -> tl.tensor:
+    return tl.load(p_values + rows.row).to(tl.float32)[:, None, None]
+
+
+@triton.jit
+def top_code(rows: Rows) -> tl.tensor:
+    return ((1 << rows.bits) - 1).to(tl.float32)[:, None, None]
+
+
+@triton.jit
+def levels_of(head: Head, rows: Rows, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Each row's zero code and spacing. The readout method's are simple enough to spare the loads."""
+    if F.READOUT and not F.WIDE:
+        return 0.5 * top_code(rows), 1.0
+    else:
+        return by_row(head.levels + ZERO * F.K, rows), by_row(head.levels + SPACING * F.K, rows)
+
+
+@triton.jit
+def decay_by_row(p_decay: tl.tensor, rows: Rows, F: tl.constexpr) -> tl.tensor:
+    if F.ROW_GATE:
+        return by_row(p_decay, rows)
+    else:
+        return tl.load(p_decay)
+
+
+@triton.jit
+def row_scale_slots(head: Head, rows: Rows, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Pointers to `[rows, 1 or blocks, 1]` row scales, and their mask. A head with one scale a row repeats it."""
+    groups = count_groups(head, F)
+    i_group = tl.minimum(tl.arange(0, F.BLOCKS if F.GROUPED else 1), groups - 1)[None, :, None]
+    return head.scales + F.V + i_group * F.K + rows.row[:, None, None], before(rows, tl.where(groups > 0, F.K, 0))[
+        :, None, None
+    ]
+
+
+@triton.jit
+def load_weights(head: Head, record: Record, pending: tl.tensor, i_slot: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """The weights of the window's updates, and of the record's in the slot after the window's last."""
+    b_weights = load_floats(head.weights + i_slot, i_slot < pending)
+    if record is not None:
+        if not F.ROW_GATE:
+            b_weights *= tl.load(record.decay)
+        b_weights = tl.where(i_slot == F.SLOTS, tl.load(record.weight), b_weights)
+    return b_weights
+
+
+@triton.jit
+def load_updates(head: Head, record: Record, pending: tl.tensor, i_slot: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    i_slot, i_column = i_slot[:, None], tl.max_contiguous(tl.arange(0, F.BV), 4)[None, :]
+    b_updates = load_floats(head.updates + i_slot * F.V + i_column, (i_slot < pending) & (i_column < F.V))
+    if record is not None:
+        b_updates = tl.where(i_slot == F.SLOTS, load_floats(record.update + i_column, i_column < F.V), b_updates)
+    return b_updates
+
+
+@triton.jit
+def load_keys(
+    head: Head, record: Record, pending: tl.tensor, i_slot: tl.tensor, i_row: tl.tensor, F: tl.constexpr
+) -> tl.tensor:
+    """FP16 keys for two index tiles, with rows under K. In KDA the record's decay reaches the window's keys, as it
+    would on joining them."""
+    p_keys = head.keys + i_slot * F.K
+    if record is not None:
+        p_keys, pending = tl.where(i_slot == F.SLOTS, record.key, p_keys), F.SLOTS + 1
+    b_keys = tl.load(p_keys + i_row, mask=i_slot < pending, other=0)
+    if F.ROW_GATE and record is not None:
+        b_decay = tl.where(i_slot == F.SLOTS, 1.0, tl.load(record.decay + i_row))
+        b_keys = (b_keys * b_decay).to(tl.float16)
+    return b_keys
+
+
+@triton.jit
+def open_page(head: Head, record: Record, F: tl.constexpr, b_gain: tl.tensor = None) -> Packed:
+    """`b_gain` is a factor for each column."""
+    i_column = tl.arange(0, F.BV)
+    b_columns = load_floats(head.scales + i_column, within(i_column, F.V, count_groups(head, F) > 0))
+    if b_gain is not None:
+        b_columns *= b_gain
+    pending, unit, b_updates = 0, 1.0, 0.0
+    if F.SLOTS > 0:
+        pending, i_slot = count_pending(head, F) if record is None else F.SLOTS, tl.arange(0, F.BS)
+        b_weights = load_weights(head, record, pending, i_slot, F)
+        b_exact = load_updates(head, record, pending, i_slot, F)
+        if b_gain is not None:
+            b_exact *= b_gain[None, :]
+        # The largest update then nearly fills FP16's range.
+        unit = tl.maximum(largest(b_weights) * (1.0 if b_gain is None else largest(b_gain)) * (1 / 256), 1e-20)
+        b_exact *= (b_weights * inverse(unit))[:, None]
+        b_leading = b_exact.to(tl.float16)
+        b_parts = tl.join(b_leading, (b_exact - b_leading).to(tl.float16))
+        b_parts = tl.permute(tl.reshape(b_parts, (F.BS, F.BLOCKS, GROUP // 2, 2, 2)), (4, 0, 2, 1, 3))
+        b_updates = tl.reshape(b_parts, (2 * F.BS, F.BV))
+    elif record is not None:
+        b_updates = load_floats(record.update + i_column, i_column < F.V)
+        b_updates = to_blocks(b_updates if b_gain is None else b_updates * b_gain, False)
+    return Packed(record, pending, to_blocks(b_columns * inverse(unit), b_gain is not None), b_updates, unit)
+
+
+@triton.jit
+def carried_decay(head: Head, record: Record, rows: Rows, F: tl.constexpr) -> tl.tensor:
+    b_decay = 1.0
+    if F.SLOTS > 0:
+        b_decay = decay_by_row(head.decay, rows, F)
+    if record is not None:
+        b_decay *= decay_by_row(record.decay, rows, F)
+    return b_decay
+
+
+@triton.jit
+def old_row_scale(head: Head, record: Record, rows: Rows, F: tl.constexpr) -> tl.tensor:
+    if F.PIVOTS or F.GROUPED:
+        return load_floats(*row_scale_slots(head, rows, F)) * carried_decay(head, record, rows, F)
+    else:
+        return by_row(head.scales + F.V, rows) * carried_decay(head, record, rows, F)
+
+
+@triton.jit
+def _packed_tile(head: Head, source: Packed, rows: Rows, F: tl.constexpr) -> tl.tensor:
+    b_zero, b_spacing = levels_of(head, rows, F)
+    b_step = tl.abs(old_row_scale(head, source.record, rows, F)) * b_spacing
+    b_codes, b_step = load_codes(head, rows, F), b_step * byte_gain(rows.bits, F, -1)[:, None, None]
+    b_zero = b_zero * byte_gain(rows.bits, F)[:, None, None] + HALF_BASE
+    if source.record is not None and not F.WIDE:  # Off by under 10⁻⁴ of a level, which the rounding to come hides.
+        b_state = (b_codes * b_step - b_zero * b_step) * source.columns
+    else:
+        b_state = (b_codes - b_zero) * b_step * source.columns
+    if F.PIVOTS:
+        m_pivot = (rows.bits == PIVOT)[:, None, None] & (columns(F) < F.V)
+        b_pivots = load_floats(pivot_rows(head, rows, F)[:, None, None] + columns(F), m_pivot)
+        b_state += b_pivots * carried_decay(head, source.record, rows, F)
+    if F.SLOTS > 0:
+        b_keys = load_keys(
+            head, source.record, source.pending, tl.arange(0, 2 * F.BS)[:, None] % F.BS, rows.row[None, :], F
+        )
+        b_state = tl.permute(tl.reshape(b_state, (F.ROWS, F.BLOCKS, GROUP // 2, 2)), (0, 2, 1, 3))
+        b_state = tl.dot(tl.trans(b_keys), source.updates, tl.reshape(b_state, (F.ROWS, F.BV)))
+        b_state = tl.permute(tl.reshape(b_state, (F.ROWS, GROUP // 2, F.BLOCKS, 2)), (0, 2, 1, 3))
+        b_state = tl.reshape(b_state, (F.ROWS, F.BLOCKS, GROUP))
+    elif source.record is not None:
+        b_state += by_row(source.record.key, rows) * source.updates
+    return b_state
+
+
+@triton.jit
+def dense_slots(p_values: tl.tensor, rows: Rows, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    return p_values + rows.row[:, None, None] * F.V + columns(F), before(rows, F.K)[:, None, None] & (columns(F) < F.V)
+
+
+@triton.jit
+def load_tile(head: Head, source: Dense | Packed, rows: Rows, F: tl.constexpr) -> tl.tensor:
+    """What it gives past the last position means nothing."""
+    if len(source) == 3:
+        b_state = load_floats(*dense_slots(source.pointer, rows, F))
+        if F.ROTATED:
+            b_state = rotate(b_state)
+        return b_state * source.gain
+    else:
+        return _packed_tile(head, source, rows, F)
