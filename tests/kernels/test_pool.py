@@ -1,0 +1,102 @@
+"""The calls of a serving engine, on every backend."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import hf_stepquant_kernels as kernels
+from hf_stepquant.seam import stock_step
+from hf_stepquant.shape import StateShape
+from hf_stepquant_kernels import Geometry, Requests, Token
+from hf_stepquant_kernels.pooltest import check_drafts, check_pool
+from hf_stepquant_kernels.selftest import (
+    FP32_TOLERANCE,
+    compare_rounding,
+    make_layout,
+    make_state,
+    make_token,
+    moved,
+    relative_error,
+)
+
+from ..helpers import FAMILY, device_of
+
+every_backend = pytest.mark.parametrize("backend", ["reference", "cpu", "triton"])
+both_gates = pytest.mark.parametrize("gate", ["gdn", "kda"])
+both_methods = pytest.mark.parametrize("method", kernels.METHODS)
+
+
+@every_backend
+@both_gates
+@both_methods
+@pytest.mark.parametrize("check", [check_pool, check_drafts])
+def test_pool_calls_equal_plain_steps(backend, gate, method, check):
+    geometry = Geometry(gate, 2 if gate == "gdn" else 1, 1, 8, 20 if gate == "kda" else 64)
+    check(backend, device_of(backend), make_layout(geometry, method, window=2))
+
+
+@pytest.mark.parametrize("check", [check_pool, check_drafts])
+def test_pool_calls_on_the_cpu_with_full_size_heads_that_share_keys(check):
+    check("cpu", "cpu", make_layout(Geometry("gdn", 6, 2, 128, 128), "readout", window=4))
+
+
+@every_backend
+def test_starts_and_counts_out_of_range_stay_within_the_tokens(backend):
+    geometry, device = Geometry("gdn", 1, 1, 8, 8), device_of(backend)
+    layout, token = make_layout(geometry, "readout", window=4).to(device), moved(make_token(geometry), device)
+    wild = kernels.pack(make_state(geometry, 3).to(device), layout, backend)
+    tame = wild.clone()
+
+    def run(pages, starts, accepted):
+        requests = Requests(starts=torch.tensor(starts, device=device))
+        output, records = kernels.verify(pages, token, layout, backend, requests)
+        kernels.commit(pages, records, layout, backend, requests, torch.tensor(accepted, device=device))
+        return output
+
+    assert torch.equal(run(wild, [-(2**40), 1, 2**40, 1], [-(2**40), 2**40, 5]), run(tame, [0, 1, 2, 2], [0, 1, 0]))
+    assert torch.equal(wild, tame)
+
+
+@every_backend
+def test_a_call_with_no_requests_does_nothing(backend):
+    geometry, device = Geometry("gdn", 1, 1, 8, 8), device_of(backend)
+    layout = make_layout(geometry, "readout").to(device)
+    pages = kernels.pack(make_state(geometry).to(device), layout, backend)
+    before, nobody = pages.clone(), Requests(torch.zeros(0, dtype=torch.int32, device=device))
+    assert kernels.decode(pages, moved(make_token(geometry, 0), device), layout, backend, nobody).shape == (0, 1, 8)
+    assert torch.equal(pages, before)
+
+
+@settings(max_examples=25)
+@given(st.integers(0, 2**16), st.sampled_from(["gdn", "kda"]))
+def test_a_page_of_rubbish_stays_within_its_bytes(seed, gate):
+    torch.manual_seed(seed)
+    geometry = Geometry(gate, 2, 1, 8, 20)
+    layout = make_layout(geometry, "readout")
+    memory = torch.randint(256, (3, layout.spec.page_nbytes), dtype=torch.uint8)
+    before = memory.clone()
+    kernels.decode(memory[1:2], make_token(geometry, 4), layout, "cpu")
+    assert torch.equal(memory[::2], before[::2])
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@both_gates
+@both_methods
+@pytest.mark.parametrize("sizes", [(4, 2, 12, 20), (2, 1, 128, 128)], ids=str)
+def test_a_prompt_runs_in_fp32_and_is_rounded_once(backend, gate, method, sizes):
+    geometry = Geometry(gate, *sizes)
+    layout, token, starts = make_layout(geometry, method), make_token(geometry, 30), [0, 9, 9, 12, 30]
+    pages = kernels.pack(make_state(geometry, 3), layout, backend)
+    kernels.decode(pages, make_token(geometry, 3), layout, backend)
+    requests = Requests(torch.tensor([2, 1, -1, 0]), torch.tensor(starts), torch.tensor([False, False, False, True]))
+    states, idle = kernels.unpack(pages, layout, "reference", requests), pages[1].clone()
+    output = kernels.prefill(pages, token, layout, backend, requests)
+
+    step, expected = stock_step(StateShape(FAMILY[gate], (0,), geometry)), torch.zeros_like(output)
+    for request in (0, 3):
+        for index in range(starts[request], starts[request + 1]):
+            expected[index] = step(states[request, None], Token(*(x[index, None] for x in token)))[0]
+    assert relative_error(output, expected) < FP32_TOLERANCE
+    compare_rounding(pages[[2, 0]], kernels.pack(states[[0, 3]], layout, "reference"), layout)
+    assert torch.equal(pages[1], idle)
