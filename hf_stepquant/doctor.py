@@ -11,6 +11,7 @@ from hf_stepquant_kernels import METHODS, Geometry, choose_backend, obstacle
 from hf_stepquant_kernels.selftest import check_against_reference, make_layout
 
 from .benchmark import hardware
+from .benchmark.timing import version
 
 _PACKAGES = ("hf_stepquant", "torch", "transformers", "accelerate", "huggingface_hub", "numba", "triton", "datasets")
 
@@ -19,7 +20,7 @@ def _version(package: str) -> str | None:
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
-        return None
+        return version(package) if package == "triton" else None
 
 
 def _self_test(backend: str, device: torch.device, gate: str, method: str) -> str:

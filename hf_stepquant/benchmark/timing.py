@@ -1,11 +1,11 @@
 """Timing contenders in turn, so that a change in the machine's speed touches them all alike."""
 
+import importlib
 import platform
 import re
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -72,6 +72,14 @@ def free_nbytes(device: torch.device) -> int:
     return psutil.virtual_memory().available
 
 
+def version(package: str) -> str | None:
+    """That of the module, since builds of torch for ROCm and XPU bring Triton under other names."""
+    try:
+        return str(importlib.import_module(package).__version__)
+    except ImportError:
+        return None
+
+
 def hardware(device: torch.device) -> dict[str, Any]:
     if device.type == "cuda":
         name = torch.cuda.get_device_name(device)
@@ -80,4 +88,4 @@ def hardware(device: torch.device) -> dict[str, Any]:
     else:
         name = platform.processor()
     packages = ("torch", "transformers", "triton" if device.type == "cuda" else "numba")
-    return {"device": name, "threads": torch.get_num_threads(), **{name: metadata.version(name) for name in packages}}
+    return {"device": name, "threads": torch.get_num_threads(), **{name: version(name) for name in packages}}
