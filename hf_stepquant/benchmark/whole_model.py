@@ -15,8 +15,8 @@ from .timing import Contender, free_nbytes, race
 PROMPT_LENGTH = 8
 
 
-def _peak_nbytes(prefill: Callable[[], Any], decode: Callable[[Any], Any], device: torch.device) -> int:
-    """The most that tensors hold during decoding, beyond the weights: the cache, and a step's temporaries."""
+def peak_nbytes(prefill: Callable[[], Any], decode: Callable[[Any], Any], device: torch.device) -> int:
+    """The most that tensors hold while `decode` runs on what `prefill` returned, beyond the weights."""
     profiler: Any = torch.autograd.profiler.profile(profile_memory=True)
     with torch.no_grad(), profiler:
         cache = prefill()
@@ -79,4 +79,4 @@ def measure_model(
         result = row("decode", batch, runs)
         del runs
         one_step = functools.partial(window, calls=1)
-        yield {**result, "peak_nbytes": {name: _peak_nbytes(start, one_step, device) for name, start in starts.items()}}
+        yield {**result, "peak_nbytes": {name: peak_nbytes(start, one_step, device) for name, start in starts.items()}}
