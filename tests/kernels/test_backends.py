@@ -35,7 +35,7 @@ def check(backend, *arguments, **options):
 @both_gates
 @pytest.mark.parametrize(("method", "width"), [(m, w) for m in kernels.METHODS for w in widths_of(m)])
 def test_each_width(backend, gate, method, width):
-    geometry = Geometry(gate, 1, 1, 128 if backend == "cpu" or torch.cuda.is_available() else 16, 128)
+    geometry = Geometry(gate, 1, 1, 128 if backend == "cpu" or torch.cuda.is_available() else 32, 128)
     check(backend, geometry, make_layout(geometry, method, window=2, widths=[width]))
 
 

@@ -127,7 +127,7 @@ def _gathered(builder: ir.IRBuilder, lanes: ir.Value, bit: int, mask: int | None
 
 
 def _fraction_bits(width: int) -> int:
-    return min(23 - width, 16)
+    return 23 - width
 
 
 @primitive(types.float32, types.int64)

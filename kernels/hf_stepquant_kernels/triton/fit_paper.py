@@ -7,7 +7,7 @@ from .. import numerics
 from .page import FIRST_CODED, IMPACT, PIVOT, REACH, SPACING, ZERO, Head, Rows, count_groups, pivot_rows, rows_at
 from .planes import rounders, store_codes
 from .source import Dense, Packed, by_row, columns, load_tile, row_scale_slots, top_code
-from .tiles import GROUP, inverse, stacked, sum_rows, to_half, within
+from .tiles import GROUP, TINY, stacked, sum_rows, to_half, within
 
 HALF_MIN = tl.constexpr(numerics.HALF_MIN)
 
@@ -17,6 +17,12 @@ def _raised_codes(b_x: tl.tensor, b_factor: tl.tensor, b_zero: tl.tensor, rows: 
     """The codes nearest to `x · factor + zero`, plus `rounders`."""
     b_top = top_code(rows)
     return tl.minimum(tl.maximum(b_x * b_factor + b_zero, 2 * b_zero - b_top), b_top) + rounders(tl.arange(0, GROUP))
+
+
+@triton.jit
+def _inverse(b_x: tl.tensor) -> tl.tensor:
+    """By a true division, since one code of the first fit that rounds the other way moves its column's scale."""
+    return tl.where(b_x > TINY, 1.0 / tl.maximum(b_x, TINY), 0.0)
 
 
 @triton.jit
@@ -42,10 +48,10 @@ def _paper_columns(head: Head, source: Dense | Packed, F: tl.constexpr) -> tl.te
     for first in range(pivots, F.K, F.ROWS):
         rows = rows_at(head, first, tl.arange(0, F.ROWS), F)
         b_state = load_tile(head, source, rows, F)
-        b_factor = inverse(_paper_rows(head, b_state, rows, F) * by_row(head.levels + REACH * F.K, rows))
+        b_factor = _inverse(_paper_rows(head, b_state, rows, F) * by_row(head.levels + REACH * F.K, rows))
         b_peak = tl.maximum(b_peak, tl.max(stacked(tl.abs(b_state) * b_factor), 0))
     b_first_fit = _paper_scale(tl.max(b_peak, 0, keep_dims=True)).to(tl.float16)
-    b_inverse = inverse(b_first_fit.to(tl.float32))
+    b_inverse = _inverse(b_first_fit.to(tl.float32))
 
     b_overlap, b_norm = tl.zeros_like(b_peak), tl.zeros_like(b_peak)
     for first in range(pivots, F.K, F.ROWS):
@@ -54,24 +60,24 @@ def _paper_columns(head: Head, source: Dense | Packed, F: tl.constexpr) -> tl.te
         b_zero, b_impact = by_row(head.levels + ZERO * F.K, rows), by_row(head.levels + IMPACT * F.K, rows)
         b_step = _paper_rows(head, b_state, rows, F) * by_row(head.levels + SPACING * F.K, rows)
         b_basis = (
-            _raised_codes(b_state * b_inverse, inverse(b_step), b_zero, rows) - rounders(tl.arange(0, GROUP)) - b_zero
+            _raised_codes(b_state * b_inverse, _inverse(b_step), b_zero, rows) - rounders(tl.arange(0, GROUP)) - b_zero
         ) * (b_impact * b_step)
         b_overlap += tl.sum(stacked(b_basis * b_impact * b_state), 0)
         b_norm += tl.sum(stacked(b_basis * b_basis), 0)
     b_total = tl.sum(b_norm, 0, keep_dims=True)
     b_refit = _paper_scale(tl.sum(b_overlap, 0, keep_dims=True) / tl.where(b_total > 0, b_total, 1.0))
-    return tl.where(b_total > 0, b_refit, to_half(inverse(b_inverse)))
+    return tl.where(b_total > 0, b_refit, to_half(_inverse(b_inverse)))
 
 
 @triton.jit
 def fit_paper(head: Head, source: Dense | Packed, F: tl.constexpr) -> None:
     b_columns = _paper_columns(head, source, F)
-    b_inverse, groups = inverse(b_columns), count_groups(head, F)
+    b_inverse, groups = _inverse(b_columns), count_groups(head, F)
     for first in range(0, F.K, F.ROWS):
         rows = rows_at(head, first, tl.arange(0, F.ROWS), F)
         b_state = load_tile(head, source, rows, F)
         b_row_scale = _paper_rows(head, b_state, rows, F)
-        b_factor = inverse(b_row_scale * by_row(head.levels + SPACING * F.K, rows))
+        b_factor = _inverse(b_row_scale * by_row(head.levels + SPACING * F.K, rows))
         tl.debug_barrier()  # Every thread has read these rows before any overwrites them.
         if F.PIVOTS:
             m_pivot = (rows.bits == PIVOT)[:, None, None] & (columns(F) < F.V)

@@ -17,9 +17,9 @@ from .source import (
     load_tile,
     load_updates,
     load_weights,
-    old_row_scale,
     open_page,
     row_scale_slots,
+    stored_row_scale,
     top_code,
 )
 from .tiles import (
@@ -147,10 +147,10 @@ def _round_rows(
         _, b_spacing = levels_of(head, rows, F)
         b_reach, b_left = by_row(head.levels + REACH * F.K, rows), 1.0
         if len(source) > 3:
-            b_old = old_row_scale(head, source.record, rows, F)
-            b_peak = tl.where(b_old < 0, b_old * b_reach * -inverse(source.unit), b_peak)
+            b_old, b_decay = stored_row_scale(head, rows, F), carried_decay(head, source.record, rows, F)
+            b_peak = tl.where(b_old < 0, b_old * b_decay * b_reach * -inverse(source.unit), b_peak)
             if F.SLOTS > 0:
-                b_left = _left_in_page(carried_decay(head, source.record, rows, F), quiet)
+                b_left = _left_in_page(b_decay, quiet)
         b_squares = load_floats(head.scales + columns(F), columns(F) < F.V)  # There are no registers to keep them in.
         b_squares *= b_squares
         tl.debug_barrier()  # Every thread has read these rows before any overwrites them.

@@ -22,7 +22,7 @@ from .page import (
     pivot_rows,
 )
 from .planes import HALF_BASE, byte_gain, load_codes
-from .tiles import GROUP, inverse, largest, load_floats, rotate, to_blocks, within
+from .tiles import GROUP, concatenate, inverse, largest, load_floats, rotate, to_blocks, within
 
 
 class Dense(NamedTuple):
@@ -37,7 +37,7 @@ class Packed(NamedTuple):
     """A head in its page, after the update in `record` unless that is None. Its tiles come divided by `unit`.
 
     Attributes:
-        columns: The column scales.
+        columns: The column scales, and in GDN the head's decay with them.
         updates: With a window, FP16 `[2 BS, BV]`: each weighted update in two parts, with the columns in the order that
             leaves each thread a whole block of the product. Without one, the record's update.
     """
@@ -134,6 +134,8 @@ def open_page(head: Head, record: Record, F: tl.constexpr, b_gain: tl.tensor = N
     b_columns = load_floats(head.scales + i_column, within(i_column, F.V, count_groups(head, F) > 0))
     if b_gain is not None:
         b_columns *= b_gain
+    if not F.ROW_GATE:
+        b_columns *= carried_decay(head, record, None, F)
     pending, unit, b_updates = 0, 1.0, 0.0
     if F.SLOTS > 0:
         pending, i_slot = count_pending(head, F) if record is None else F.SLOTS, tl.arange(0, F.BS)
@@ -165,23 +167,23 @@ def carried_decay(head: Head, record: Record, rows: Rows, F: tl.constexpr) -> tl
 
 
 @triton.jit
-def old_row_scale(head: Head, record: Record, rows: Rows, F: tl.constexpr) -> tl.tensor:
+def stored_row_scale(head: Head, rows: Rows, F: tl.constexpr) -> tl.tensor:
     if F.PIVOTS or F.GROUPED:
-        return load_floats(*row_scale_slots(head, rows, F)) * carried_decay(head, record, rows, F)
+        return load_floats(*row_scale_slots(head, rows, F))
     else:
-        return by_row(head.scales + F.V, rows) * carried_decay(head, record, rows, F)
+        return by_row(head.scales + F.V, rows)
 
 
 @triton.jit
 def _packed_tile(head: Head, source: Packed, rows: Rows, F: tl.constexpr) -> tl.tensor:
     b_zero, b_spacing = levels_of(head, rows, F)
-    b_step = tl.abs(old_row_scale(head, source.record, rows, F)) * b_spacing
-    b_codes, b_step = load_codes(head, rows, F), b_step * byte_gain(rows.bits, F, -1)[:, None, None]
-    b_zero = b_zero * byte_gain(rows.bits, F)[:, None, None] + HALF_BASE
-    if source.record is not None and not F.WIDE:  # Off by under 10⁻⁴ of a level, which the rounding to come hides.
-        b_state = (b_codes * b_step - b_zero * b_step) * source.columns
-    else:
+    b_step = tl.abs(stored_row_scale(head, rows, F)) * b_spacing * byte_gain(rows.bits, F, -1)[:, None, None]
+    b_codes, b_zero = load_codes(head, rows, F), b_zero * byte_gain(rows.bits, F)[:, None, None] + HALF_BASE
+    if F.ROW_GATE or F.WIDE:
+        b_step *= carried_decay(head, source.record, rows, F) if F.ROW_GATE else 1.0
         b_state = (b_codes - b_zero) * b_step * source.columns
+    else:  # With only the bits of an FP16 scale in the step, both products are exact.
+        b_state = (b_codes * b_step - b_zero * b_step) * source.columns
     if F.PIVOTS:
         m_pivot = (rows.bits == PIVOT)[:, None, None] & (columns(F) < F.V)
         b_pivots = load_floats(pivot_rows(head, rows, F)[:, None, None] + columns(F), m_pivot)
@@ -205,10 +207,26 @@ def dense_slots(p_values: tl.tensor, rows: Rows, F: tl.constexpr) -> tuple[tl.te
 
 
 @triton.jit
+def _load_dense(
+    p_values: tl.tensor, rows: Rows, FIRST: tl.constexpr, COUNT: tl.constexpr, F: tl.constexpr
+) -> tl.tensor:
+    """`COUNT` columns of each block. Loading four at a time leaves each thread a whole block."""
+    if COUNT > 4:
+        HALF: tl.constexpr = COUNT // 2
+        return concatenate(
+            _load_dense(p_values, rows, FIRST, HALF, F), _load_dense(p_values, rows, FIRST + HALF, HALF, F)
+        )
+    else:
+        i_column = GROUP * tl.arange(0, F.BLOCKS)[None, :, None] + (tl.arange(0, COUNT) + FIRST)
+        m_values = before(rows, F.K)[:, None, None] & (i_column < F.V)
+        return load_floats(p_values + rows.row[:, None, None] * F.V + i_column, m_values)
+
+
+@triton.jit
 def load_tile(head: Head, source: Dense | Packed, rows: Rows, F: tl.constexpr) -> tl.tensor:
     """What it gives past the last position means nothing."""
     if len(source) == 3:
-        b_state = load_floats(*dense_slots(source.pointer, rows, F))
+        b_state = _load_dense(source.pointer, rows, 0, GROUP, F)
         if F.ROTATED:
             b_state = rotate(b_state)
         return b_state * source.gain
