@@ -6,7 +6,13 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-CONTENDERS = {"transformers": "#999999", "paper": "#e69f00", "fused FP32": "#000000", "readout": "#0072b2"}
+CONTENDERS = {
+    "transformers": "#999999",
+    "paper": "#e69f00",
+    "fused FP32": "#000000",
+    "fused BF16": "#009e73",
+    "readout": "#0072b2",
+}
 
 
 def main() -> None:

@@ -20,7 +20,14 @@ from .test_cli import invoke
 
 MODEL = "Qwen/Qwen3.5-0.8B"
 EXAMPLE = re.compile(r"^```(python|bash)\n(.*?)^```", re.DOTALL | re.MULTILINE)
-WITH_EXAMPLES = ["README.md", "docs/guide.md", "docs/api.md", "docs/measuring.md", "model_cards/qwen3.5-0.8b.md"]
+WITH_EXAMPLES = [
+    "README.md",
+    "docs/guide.md",
+    "docs/api.md",
+    "docs/measuring.md",
+    "docs/kernels.md",
+    "model_cards/qwen3.5-0.8b.md",
+]
 
 
 def read(page):
