@@ -94,7 +94,7 @@ def decode(pool: Pool, token: Token, keys: Keys, output: Tensor) -> None:
     _clear_fresh(pool)
     if _has_one_token_each(pool, tokens):  # Two launches, since a read needs far fewer registers than a flush.
         _launch_heads(token_kernel, pool, inputs, records, warps="read_warps")
-        _launch_heads(token_kernel, pool, None, records)
+        _launch_heads(token_kernel, pool, None, records, READS=False)
     else:
         _launch_heads(run_kernel, pool, inputs, records, tokens, pool.share(tokens))
 
@@ -112,9 +112,11 @@ def verify(pool: Pool, token: Token, keys: Keys, output: Tensor, records: Tensor
 def commit(pool: Pool, records: Tensor, accepted: Tensor | None) -> None:
     _clear_fresh(pool)
     if _has_one_token_each(pool, len(records)):
-        _launch_heads(token_kernel, pool, None, records, accepted=accepted)
+        _launch_heads(token_kernel, pool, None, records, accepted=accepted, READS=False)
     else:
-        _launch_heads(run_kernel, pool, None, records, len(records), pool.share(len(records)), accepted=accepted)
+        _launch_heads(
+            run_kernel, pool, None, records, len(records), pool.share(len(records)), accepted=accepted, READS=False
+        )
 
 
 def prefill(pool: Pool, token: Token, keys: Keys, output: Tensor) -> None:

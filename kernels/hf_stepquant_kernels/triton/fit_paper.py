@@ -44,7 +44,7 @@ def _paper_rows(head: Head, b_state: tl.tensor, rows: Rows, F: tl.constexpr) -> 
 @triton.jit
 def _paper_columns(head: Head, source: Dense | Packed, F: tl.constexpr) -> tl.tensor:
     pivots = tl.load(head.fields + FIRST_CODED)
-    b_peak = tl.zeros((8, F.BLOCKS, GROUP), tl.float32)
+    b_peak = tl.full((8, F.BLOCKS, GROUP), 0, tl.float32)
     for first in range(pivots, F.K, F.ROWS):
         rows = rows_at(head, first, tl.arange(0, F.ROWS), F)
         b_state = load_tile(head, source, rows, F)

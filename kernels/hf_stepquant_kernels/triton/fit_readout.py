@@ -82,7 +82,7 @@ def _column_profile(
     head: Head, source: Dense | Packed, kept: tl.tensor, stride: tl.tensor, F: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Over every `stride`-th row: each column's mean share of a row, and the mean size of a value."""
-    b_profile, b_size = tl.zeros((8, F.BLOCKS, GROUP), tl.float32), tl.zeros((F.ROWS, 1, 1), tl.float32)
+    b_profile, b_size = tl.full((8, F.BLOCKS, GROUP), 0, tl.float32), tl.full((F.ROWS, 1, 1), 0, tl.float32)
     for first in range(0, kept, F.ROWS * stride):
         rows = rows_at(head, first, tl.arange(0, F.ROWS) * stride, F)
         b_magnitude = tl.abs(load_tile(head, source, rows, F))

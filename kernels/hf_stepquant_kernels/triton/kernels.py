@@ -62,8 +62,9 @@ def token_kernel(
     inputs: Inputs,
     p_records: tl.tensor,
     F: tl.constexpr,
+    READS: tl.constexpr = True,
 ) -> None:
-    """One token a request and one head a program. It reads if there are `inputs`, and absorbs the records if not."""
+    """One token a request and one head a program. It either reads the `inputs` or absorbs the records."""
     i_request, i_head = (tl.program_id(0) // F.H).to(tl.int64), tl.program_id(0) % F.H
     slot, served = _slot_of(batch, i_request, pool_size, padding)
     if batch.accepted is not None:
@@ -71,10 +72,10 @@ def token_kernel(
     if served:
         head = locate_head(pages.pointer + slot * pages.stride, tables, i_head, F)
         record = locate_record(p_records, i_request, i_head, F)
-        if inputs is None:
-            absorb(head, record, i_head, F)
-        else:
+        if READS:
             read_token(head, inputs, record, i_request, i_head, F)
+        else:
+            absorb(head, record, i_head, F)
 
 
 @_jit
@@ -89,6 +90,7 @@ def run_kernel(
     tokens: tl.tensor,
     share: tl.tensor,
     F: tl.constexpr,
+    READS: tl.constexpr = True,
     DRAFTS: tl.constexpr = False,
 ) -> None:
     """Any number of tokens. A program has the heads that share their pending keys, and all of them take one token
@@ -101,7 +103,7 @@ def run_kernel(
     for turn in range(tl.where(served, length, 0) * F.SHARERS):
         i_token, i_head = first + turn // F.SHARERS, i_owner + turn % F.SHARERS
         head, record = locate_head(p_page, tables, i_head, F), locate_record(p_records, i_token, i_head, F)
-        if inputs is not None:
+        if READS:
             read_token(head, inputs, record, i_token, i_head, F)
             tl.debug_barrier()
         if turn < (length - DRAFTS) * F.SHARERS:  # No draft follows the last, so its update need not reach the copy.
@@ -147,7 +149,7 @@ def dense_kernel(
         if PACK:
             fit(head, Dense(p_values, 1.0, 1.0), F)
         else:
-            source = open_page(head, None, F)
+            source = open_page(head, (), F)
             for first in range(0, F.K, F.ROWS):
                 rows = tile_at(head, first, F)
                 b_state = load_tile(head, source, rows, F) * source.unit

@@ -90,7 +90,7 @@ def multiply_codes(head: Head, b_key: tl.tensor, b_query: tl.tensor, F: tl.const
     b_key, b_query = b_key * b_spacing, b_query * b_spacing
     b_key, b_query = (b_key * inverse(key_unit)).to(tl.int32), (b_query * inverse(query_unit)).to(tl.int32)
 
-    b_empty = tl.zeros((F.BV // 2, 8), tl.int32)
+    b_empty = tl.full((F.BV // 2, 8), 0, tl.int32)
     b_first, b_second = _add_plane(head, (b_empty, b_empty), b_key, b_query, 1, F)
     b_first, b_second = _add_plane(head, (b_first, b_second << PLANES[2]), b_key, b_query, 2, F)
     b_0, b_1 = _halve(b_first, F)

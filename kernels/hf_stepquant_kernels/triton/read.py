@@ -53,7 +53,7 @@ def _at(operand: Operand, i_token: tl.tensor, i_head: tl.tensor) -> tl.tensor:
 @triton.jit
 def _read_pivots(head: Head, b_key: tl.tensor, b_query: tl.tensor, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     i_column, pivots = tl.arange(0, F.BV), tl.load(head.fields + FIRST_CODED)
-    b_key_read, b_query_read = tl.zeros((F.BV,), tl.float32), tl.zeros((F.BV,), tl.float32)
+    b_key_read, b_query_read = tl.full((F.BV,), 0, tl.float32), tl.full((F.BV,), 0, tl.float32)
     for first in range(0, pivots, 8):
         rows = rows_at(head, first, tl.arange(0, 8), F)
         m_values = before(rows, pivots)[:, None] & (i_column < F.V)[None, :]
@@ -88,7 +88,7 @@ def _read_window(head: Head, b_key: tl.tensor, b_query: tl.tensor, F: tl.constex
 @triton.jit
 def _read_state(head: Head, b_key: tl.tensor, b_query: tl.tensor, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     i_column, groups = tl.arange(0, F.BV), count_groups(head, F)
-    b_key_read, b_query_read = tl.zeros((F.BV,), tl.float32), tl.zeros((F.BV,), tl.float32)
+    b_key_read, b_query_read = tl.full((F.BV,), 0, tl.float32), tl.full((F.BV,), 0, tl.float32)
     if F.PIVOTS:
         b_key_read, b_query_read = _read_pivots(head, b_key, b_query, F)
     for group in range(groups):

@@ -34,7 +34,7 @@ class Dense(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """A head in its page, after the update in `record` unless that is None. Its tiles come divided by `unit`.
+    """A head in its page, after the update in `record` unless that is `()`. Its tiles come divided by `unit`.
 
     Attributes:
         columns: The column scales, and in GDN the head's decay with them.
@@ -95,7 +95,7 @@ def row_scale_slots(head: Head, rows: Rows, F: tl.constexpr) -> tuple[tl.tensor,
 def load_weights(head: Head, record: Record, pending: tl.tensor, i_slot: tl.tensor, F: tl.constexpr) -> tl.tensor:
     """The weights of the window's updates, and of the record's in the slot after the window's last."""
     b_weights = load_floats(head.weights + i_slot, i_slot < pending)
-    if record is not None:
+    if len(record) > 0:
         if not F.ROW_GATE:
             b_weights *= tl.load(record.decay)
         b_weights = tl.where(i_slot == F.SLOTS, tl.load(record.weight), b_weights)
@@ -106,7 +106,7 @@ def load_weights(head: Head, record: Record, pending: tl.tensor, i_slot: tl.tens
 def load_updates(head: Head, record: Record, pending: tl.tensor, i_slot: tl.tensor, F: tl.constexpr) -> tl.tensor:
     i_slot, i_column = i_slot[:, None], tl.max_contiguous(tl.arange(0, F.BV), 4)[None, :]
     b_updates = load_floats(head.updates + i_slot * F.V + i_column, (i_slot < pending) & (i_column < F.V))
-    if record is not None:
+    if len(record) > 0:
         b_updates = tl.where(i_slot == F.SLOTS, load_floats(record.update + i_column, i_column < F.V), b_updates)
     return b_updates
 
@@ -118,10 +118,10 @@ def load_keys(
     """FP16 keys for two index tiles, with rows under K. In KDA the record's decay reaches the window's keys, as it
     would on joining them."""
     p_keys = head.keys + i_slot * F.K
-    if record is not None:
+    if len(record) > 0:
         p_keys, pending = tl.where(i_slot == F.SLOTS, record.key, p_keys), F.SLOTS + 1
     b_keys = tl.load(p_keys + i_row, mask=i_slot < pending, other=0)
-    if F.ROW_GATE and record is not None:
+    if F.ROW_GATE and len(record) > 0:
         b_decay = tl.where(i_slot == F.SLOTS, 1.0, tl.load(record.decay + i_row))
         b_keys = (b_keys * b_decay).to(tl.float16)
     return b_keys
@@ -138,7 +138,7 @@ def open_page(head: Head, record: Record, F: tl.constexpr, b_gain: tl.tensor = N
         b_columns *= carried_decay(head, record, None, F)
     pending, unit, b_updates = 0, 1.0, 0.0
     if F.SLOTS > 0:
-        pending, i_slot = count_pending(head, F) if record is None else F.SLOTS, tl.arange(0, F.BS)
+        pending, i_slot = count_pending(head, F) if len(record) == 0 else F.SLOTS, tl.arange(0, F.BS)
         b_weights = load_weights(head, record, pending, i_slot, F)
         b_exact = load_updates(head, record, pending, i_slot, F)
         if b_gain is not None:
@@ -150,7 +150,7 @@ def open_page(head: Head, record: Record, F: tl.constexpr, b_gain: tl.tensor = N
         b_parts = tl.join(b_leading, (b_exact - b_leading).to(tl.float16))
         b_parts = tl.permute(tl.reshape(b_parts, (F.BS, F.BLOCKS, GROUP // 2, 2, 2)), (4, 0, 2, 1, 3))
         b_updates = tl.reshape(b_parts, (2 * F.BS, F.BV))
-    elif record is not None:
+    elif len(record) > 0:
         b_updates = load_floats(record.update + i_column, i_column < F.V)
         b_updates = to_blocks(b_updates if b_gain is None else b_updates * b_gain, False)
     return Packed(record, pending, to_blocks(b_columns * inverse(unit), b_gain is not None), b_updates, unit)
@@ -161,7 +161,7 @@ def carried_decay(head: Head, record: Record, rows: Rows, F: tl.constexpr) -> tl
     b_decay = 1.0
     if F.SLOTS > 0:
         b_decay = decay_by_row(head.decay, rows, F)
-    if record is not None:
+    if len(record) > 0:
         b_decay *= decay_by_row(record.decay, rows, F)
     return b_decay
 
@@ -196,7 +196,7 @@ def _packed_tile(head: Head, source: Packed, rows: Rows, F: tl.constexpr) -> tl.
         b_state = tl.dot(tl.trans(b_keys), source.updates, tl.reshape(b_state, (F.ROWS, F.BV)))
         b_state = tl.permute(tl.reshape(b_state, (F.ROWS, GROUP // 2, F.BLOCKS, 2)), (0, 2, 1, 3))
         b_state = tl.reshape(b_state, (F.ROWS, F.BLOCKS, GROUP))
-    elif source.record is not None:
+    elif len(source.record) > 0:
         b_state += by_row(source.record.key, rows) * source.updates
     return b_state
 
