@@ -100,7 +100,8 @@ def run_kernel(
     slot, served = _slot_of(batch, i_request, pool_size, padding)
     p_page = pages.pointer + (i_request if DRAFTS else slot) * pages.stride
     first, length = _tokens_of(batch, i_request, tokens, share)
-    for turn in range(tl.where(served, length, 0) * F.SHARERS):
+    # What the compiler would hoist out of this loop does not fit in the registers.
+    for turn in tl.range(tl.where(served, length, 0) * F.SHARERS, disable_licm=True):
         i_token, i_head = first + turn // F.SHARERS, i_owner + turn % F.SHARERS
         head, record = locate_head(p_page, tables, i_head, F), locate_record(p_records, i_token, i_head, F)
         if READS:
