@@ -123,8 +123,7 @@ class QuantPlan:
             layout, (part, parts) = self._layouts[layer_idx], share
             if parts > 1:
                 bits, impact = (table.chunk(parts)[part] for table in (layout.bits, layout.impact))
-                geometry = self.shape.geometry
-                geometry = replace(geometry, value_heads=len(bits), key_heads=max(geometry.key_heads // parts, 1))
+                geometry = self.shape.share(parts).geometry
                 layout = build_layout(geometry, bits, impact, method=self.method, window=self.window)
             self._on_device[layer_idx, device, share] = layout.to(device)
         return self._on_device[layer_idx, device, share]

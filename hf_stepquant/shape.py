@@ -42,6 +42,12 @@ class StateShape:
         """The shape of a tensor with one number for each key row of the model."""
         return len(self.layers), self.geometry.value_heads, self.geometry.key_dim
 
+    def share(self, processes: int) -> "StateShape":
+        """What one of so many tensor-parallel processes holds of one layer."""
+        heads = self.geometry.value_heads // processes, max(self.geometry.key_heads // processes, 1)
+        geometry = dataclasses.replace(self.geometry, value_heads=heads[0], key_heads=heads[1])
+        return StateShape(self.model_type, self.layers[:1], geometry)
+
     def to_metadata(self) -> dict[str, str]:
         geometry = {"layers": self.layers, **dataclasses.asdict(self.geometry)}
         return {"model_type": self.model_type, "geometry": json.dumps(geometry)}

@@ -8,7 +8,7 @@ from ..seam import check_layers, state_shape
 from . import paper, readout
 from .data import load_samples
 from .prefill import Prefills
-from .statistics import Statistics, check_budget, pivot_count
+from .statistics import Statistics, budgeted_part, check_budget, pivot_count
 
 __all__ = ["Statistics", "calibrate", "collect_statistics"]
 
@@ -21,6 +21,8 @@ def calibrate(
     bits: float = 6,
     method: str = "readout",
     window: int | None = None,
+    equal_layers: bool = False,
+    tensor_parallel: int | None = None,
     pivots: int | None = None,
     num_samples: int = 32,
     seq_len: int = 2048,
@@ -36,12 +38,16 @@ def calibrate(
             the nominal 4 or 6, which leaves out scales and half of each pivot.
         method: "readout", or "paper" for STEPQuant as published.
         window: Round once in this many tokens. By default the best for the budget; always 1 for "paper".
+        equal_layers: Make every layer meet the budget by itself, for vLLM, which gives them all one page size.
+        tensor_parallel: With `equal_layers`, each of this many processes' shares of a layer meets it too, and so do
+            those of any count that divides it. By default 8, or the largest of 4, 2 and 1 that divides the key heads.
         pivots: For "paper", how many heads (GDN) or key rows (KDA) stay in FP16. By default, the paper's share.
         num_samples, seq_len: How many segments of how many tokens to take from text.
         seed: Picks the segments, the sampled states and the probes.
     """
     shape = state_shape(model.config)
-    check_budget(shape, method, bits, window, pivot_count(shape, method, pivots))
+    part = budgeted_part(shape, method, equal_layers, tensor_parallel)
+    check_budget(part, method, bits, window, pivot_count(shape, method, pivots))
     statistics = collect_statistics(
         model,
         data,
@@ -52,7 +58,7 @@ def calibrate(
         seq_len=seq_len,
         seed=seed,
     )
-    return statistics.plan(bits, window=window)
+    return statistics.plan(bits, window=window, equal_layers=equal_layers, tensor_parallel=tensor_parallel)
 
 
 def collect_statistics(

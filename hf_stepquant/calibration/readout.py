@@ -119,13 +119,16 @@ def _candidate_windows(shape: StateShape, bits: float) -> tuple[int, ...]:
 def allocate(
     shape: StateShape, bits: float, window: int | None, impact: Tensor, distortion: Tensor
 ) -> tuple[Tensor, int]:
-    """Each row's width, and the window. A longer one leaves fewer bits for codes, but rounds them less often."""
+    """Each row's width, and the window. A longer one leaves fewer bits for codes, but rounds them less often.
+
+    `shape` is the part of the state that must meet the budget by itself: all of it, or one share of one layer.
+    """
     costs = (impact[..., None] * distortion).flatten(0, 2)
     options = []
     for size in _candidate_windows(shape, bits) if window is None else (window,):
         if (steps := _spare_steps(shape, bits, size)) >= 0:
-            choices = allocate_by_multiplier(costs, steps)
+            choices = torch.cat([allocate_by_multiplier(part, steps) for part in costs.split(shape.rows)])
             error = float(costs.gather(1, choices[:, None]).sum())
             options.append((error / (size if size > 1 else _WINDOWLESS_GAIN), size, choices))
     _, window, choices = min(options, key=lambda option: option[:2])
-    return (WIDTHS[0] + 2 * choices).view(shape.row_shape), window
+    return (WIDTHS[0] + 2 * choices).view(impact.shape), window

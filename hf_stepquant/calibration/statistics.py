@@ -1,6 +1,7 @@
 """What calibration measured, from which a plan for any budget follows without the model."""
 
 import json
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from ..tensor_file import TensorFile
 from . import paper, readout
 
 STATISTICS_FILE = TensorFile("statistics", version=1)
+_MOST_PROCESSES = 8  # The GPUs of one node.
 _DTYPES = {"impact": torch.float32, "lifetime": torch.float64, "distortion": torch.float64, "pivot_rows": torch.bool}
 
 
@@ -40,18 +42,28 @@ class Statistics:
     distortion: Tensor
     pivot_rows: Tensor
 
-    def plan(self, bits: float = 6, *, window: int | None = None) -> QuantPlan:
+    def plan(
+        self,
+        bits: float = 6,
+        *,
+        window: int | None = None,
+        equal_layers: bool = False,
+        tensor_parallel: int | None = None,
+    ) -> QuantPlan:
         """The plan that `calibrate` gives for these arguments."""
         shape, pivots = self.shape, self.settings["pivots"]
-        check_budget(shape, self.method, bits, window, pivots)
+        part = budgeted_part(shape, self.method, equal_layers, tensor_parallel)
+        check_budget(part, self.method, bits, window, pivots)
         if self.method == "paper":
             widths = paper.allocate(
                 shape, int(bits), pivots, self.impact, self.lifetime, self.distortion, self.pivot_rows
             )
             window = 1
         else:
-            widths, window = readout.allocate(shape, bits, window, self.impact, self.distortion)
+            widths, window = readout.allocate(part, bits, window, self.impact, self.distortion)
         settings = {**self.settings, "bits": float(bits)}
+        if equal_layers:
+            settings |= {"equal_layers": True, "tensor_parallel": shape.geometry.key_heads // part.geometry.key_heads}
         profile = torch.stack([self.lifetime, self.distortion[..., WIDTHS.index(4)]]).clamp(max=1e30).float()
         return QuantPlan.build(
             shape, widths, self.impact, method=self.method, window=window, calibration=settings, profile=profile
@@ -90,6 +102,21 @@ def pivot_count(shape: StateShape, method: str, pivots: int | None) -> int:
     if pivots and method != "paper":
         raise ValueError("Only the paper's method has pivots. Leave out pivots, or use method='paper'.")
     return pivots
+
+
+def budgeted_part(shape: StateShape, method: str, equal_layers: bool, tensor_parallel: int | None) -> StateShape:
+    """The shape of each part of the state that must meet the budget by itself."""
+    key_heads = shape.geometry.key_heads
+    if not equal_layers:
+        if tensor_parallel is not None:
+            raise ValueError("tensor_parallel says how to divide equal layers. Pass equal_layers too, or leave it out.")
+        return shape
+    if method == "paper":
+        raise ValueError("The paper's method spends one budget on the whole model. Leave out equal_layers.")
+    processes = math.gcd(key_heads, _MOST_PROCESSES) if tensor_parallel is None else tensor_parallel
+    if type(processes) is not int or processes < 1 or key_heads % processes:
+        raise ValueError(f"tensor_parallel must divide the model's {key_heads} key heads, and {processes!r} does not.")
+    return shape.share(processes)
 
 
 def check_budget(shape: StateShape, method: str, bits: float, window: int | None, pivots: int) -> None:

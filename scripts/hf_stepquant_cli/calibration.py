@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import Console
 
 import hf_stepquant as sq
-from hf_stepquant.calibration.statistics import check_budget, pivot_count
+from hf_stepquant.calibration.statistics import budgeted_part, check_budget, pivot_count
 from hf_stepquant.inspection import describe_plan
 from hf_stepquant.seam import state_shape
 
@@ -30,7 +30,8 @@ def run(
     source: Source, data: str | None, output: Path | None, push: str | None, hub: dict[str, Any], **options: Any
 ) -> Report:
     shape, method, samples = state_shape(source.config()), options["method"], data_source(data)
-    check_budget(shape, method, options["bits"], options["window"], pivot_count(shape, method, options["pivots"]))
+    part = budgeted_part(shape, method, options["equal_layers"], options["tensor_parallel"])
+    check_budget(part, method, options["bits"], options["window"], pivot_count(shape, method, options["pivots"]))
     if output is None and not os.path.isdir(source.name):
         raise ValueError(f"'{source.name}' is on the Hub, so pass --output with a folder for the plan.")
     folder = output or Path(source.name)

@@ -96,6 +96,30 @@ def test_a_readout_plan_lands_just_under_its_ceiling(shape, bits, window, seed):
     assert window in (None, plan.window)
 
 
+@given(st.sampled_from(["gdn", "kda"]), st.sampled_from([None, 1, 2, 4]), st.floats(3, 8), st.integers(0, 99))
+def test_with_equal_layers_every_share_lands_just_under_the_ceiling(gate, tensor_parallel, bits, seed):
+    shape = StateShape("test", (0, 1, 2), Geometry(gate, 8 if gate == "gdn" else 4, 4, 64, 128))
+    plan = synthetic_statistics(shape, "readout", seed).plan(bits, equal_layers=True, tensor_parallel=tensor_parallel)
+    for count in (count for count in (1, 2, 4) if count <= (tensor_parallel or 4)):
+        for layer, rank in itertools.product(shape.layers, range(count)):
+            spec = plan._layout(layer, torch.device("cpu"), (rank, count)).spec
+            assert bits - 0.06 < 8 * spec.page_nbytes / spec.geometry.values <= bits
+
+
+@pytest.mark.parametrize(
+    ("method", "options", "message"),
+    [
+        ("paper", {"equal_layers": True}, "Leave out equal_layers"),
+        ("readout", {"tensor_parallel": 2}, "Pass equal_layers too"),
+        ("readout", {"equal_layers": True, "tensor_parallel": 3}, "must divide the model's 4 key heads"),
+        ("readout", {"equal_layers": True, "tensor_parallel": 0}, "must divide"),
+    ],
+)
+def test_shares_that_cannot_be_equal_are_refused(method, options, message):
+    with pytest.raises(ValueError, match=message):
+        synthetic_statistics(StateShape("test", (0,), Geometry("gdn", 4, 4, 64, 64)), method).plan(6, **options)
+
+
 def test_sizes_at_the_geometry_of_qwen_27b():
     plan = synthetic_statistics(QWEN_27B, "paper").plan(6)
     assert plan.nbytes_per_request == 29_999_104
