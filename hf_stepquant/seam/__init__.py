@@ -1,7 +1,7 @@
 """All that touches transformers' internals."""
 
 from . import generation, saving
-from .binding import attach, get_plan, marked_digest
+from .binding import attach, check_shape, get_plan, marked_digest
 from .bypass import check_layers
 from .cache import StepQuantRecurrentCache, plan_for, resolve_plan
 from .calling import cache_argument, evaluating, input_device
@@ -22,6 +22,7 @@ __all__ = [
     "auto_class",
     "cache_argument",
     "check_layers",
+    "check_shape",
     "evaluating",
     "footprint",
     "get_plan",

@@ -9,6 +9,7 @@ import weakref
 from typing import Any
 
 from ..plan import PLAN_FILE, QuantPlan
+from ..shape import StateShape
 from .families import state_shape, text_config
 
 MARKER = "stepquant"
@@ -99,7 +100,11 @@ def marked_plan(config: Any) -> QuantPlan | None:
 
 
 def check_fits(plan: QuantPlan, config: Any) -> None:
-    if plan.shape != (shape := state_shape(config)):
+    check_shape(plan, state_shape(config))
+
+
+def check_shape(plan: QuantPlan, shape: StateShape) -> None:
+    if plan.shape != shape:
         raise ValueError(
             f"This plan is for another geometry. It was made for {plan.shape}, and the model is {shape}. "
             "Calibrate a plan on this model."

@@ -1,0 +1,69 @@
+"""The vLLM plugin: all that touches vLLM's internals. Internal to hf_stepquant.
+
+vLLM imports this module in every process, asked for or not, so it imports nothing more until a config has the option.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+OPTION = "stepquant"
+OLDEST, NEWEST = (0, 32), (0, 35)
+
+
+def option_of(config: Any) -> Any:
+    """What `additional_config` asks for, or `None` if it asks for the stock state."""
+    extra = config.additional_config
+    option = extra.get(OPTION) if isinstance(extra, dict) else None
+    return None if option is False else option
+
+
+def _is_supported() -> bool:
+    return OLDEST <= tuple(sys.modules["vllm"].__version_tuple__[:2]) <= NEWEST
+
+
+def check_version() -> None:
+    if not _is_supported():
+        raise ValueError(
+            "STEPQuant supports vLLM {}.{} to {}.{}, and this is {}. Install one of those, or upgrade "
+            "hf_stepquant.".format(*OLDEST, *NEWEST, sys.modules["vllm"].__version__)
+        )
+
+
+def _check(config: Any) -> None:
+    if option_of(config) is not None:
+        check_version()
+        from .startup import check_once
+
+        check_once(config)
+
+
+def _prepare_worker(_: Any, vllm_config: Any, *__: Any, **___: Any) -> None:
+    if option_of(vllm_config) is not None or f"{__name__}.worker" in sys.modules:
+        from .worker import prepare
+
+        prepare(vllm_config)
+
+
+def run_before(owner: type, name: str, hook: Callable[..., None]) -> None:
+    stock = getattr(owner, name)
+
+    @functools.wraps(stock)
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        hook(*arguments, **keywords)
+        return stock(*arguments, **keywords)
+
+    setattr(owner, name, wrapper)
+
+
+@functools.cache
+def register() -> None:
+    """The entry point in the group `vllm.general_plugins`."""
+    from vllm.config import VllmConfig
+
+    run_before(VllmConfig, "__post_init__", _check)
+    if _is_supported():
+        from vllm.v1.worker.worker_base import WorkerBase
+
+        run_before(WorkerBase, "__init__", _prepare_worker)
