@@ -60,7 +60,7 @@ def test_the_examples_run(readers_folder, page):
         if language == "python":
             exec(code, names)
             ran += 1
-        for command in re.findall(r"^hf-stepquant (.*)", code, re.MULTILINE):
+        for command in re.findall(r"^hf-stepquant (?!serve)(.*)", code, re.MULTILINE):  # tests/serving runs that.
             shorter = ["--max-new-tokens", 8] * command.startswith(("eval", "generate"))
             assert invoke(*shlex.split(command, comments=True), *shorter).stdout
             ran += 1

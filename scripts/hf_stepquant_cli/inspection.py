@@ -9,8 +9,11 @@ from rich.console import Console
 from transformers.utils import cached_file
 
 import hf_stepquant as sq
+from hf_stepquant.calibration.synthetic import synthetic_statistics
 from hf_stepquant.inspection import describe_plan, estimate_plan, plan_memory, plot_plan
 from hf_stepquant.seam import marked_digest
+from hf_stepquant_vllm.capacity import Engine, predict_capacity
+from hf_stepquant_vllm.families import FAMILIES
 
 from .loading import Source, check_source
 from .reporting import Report, size, table
@@ -30,8 +33,19 @@ def _is_model(source: Source) -> bool:
     return cached_file(source.name, "config.json", revision=source.revision) is not None
 
 
+def _engine(memory: Report, settings: dict[str, Any]) -> Engine:
+    pool = memory["gpu_nbytes"] - memory["packed"]["weights"] // settings["tensor_parallel"]
+    return Engine(max(int(pool), 0), memory["context"], getattr(torch, memory["dtype"]), **settings)
+
+
 def run(
-    source: Source, plan_source: str | None, bits: float | None, method: str | None, plots: Path | None, **sizes: Any
+    source: Source,
+    plan_source: str | None,
+    bits: float | None,
+    method: str | None,
+    plots: Path | None,
+    engine: dict[str, Any],
+    **sizes: Any,
 ) -> Report:
     check_source(source.name)
     config, planning = source.config() if _is_model(source) else None, bits is not None or method is not None
@@ -47,12 +61,16 @@ def run(
     if planning and plots is not None:
         raise ValueError("Plots need a calibrated plan, and this is an estimate. Run calibrate first, or pass --plan.")
 
-    report: Report = {"estimated": planning, "plan": describe_plan(plan), "memory": None}
+    report: Report = {"estimated": planning, "plan": describe_plan(plan), "memory": None, "vllm": None}
     if planning:
         report["plan"].update(layers=[], calibration={})
     if config is not None:
         dtype = None if source.dtype == "auto" else getattr(torch, source.dtype)
         report["memory"] = plan_memory(config, plan, dtype=dtype, **sizes)
+        if plan.shape.model_type in FAMILIES:
+            if planning and plan.method == "readout":
+                plan = synthetic_statistics(plan.shape, plan.method).plan(plan.calibration["bits"], equal_layers=True)
+            report["vllm"] = predict_capacity(config, plan, _engine(report["memory"], engine))
     return {**report, "plots": [] if plots is None else list(map(str, plot_plan(plan, plots)))}
 
 
@@ -63,6 +81,17 @@ def summary(plan: Report) -> str:
         f"A request's state: {size(plan['nbytes'])}, {plan['times_smaller']:.2f}× smaller than the "
         f"{size(plan['fp32_nbytes'])} of FP32"
     )
+
+
+def _show_capacity(console: Console, capacity: Report) -> None:
+    rows = (
+        [label, f"{side['block_size']:,}", f"{side['padding']:.0%}", f"{side['max_concurrency']:,.2f}"]
+        for label, side in (("FP32", capacity["fp32"]), ("BF16", capacity["bf16"]), ("Packed", capacity["packed"]))
+    )
+    title = f"vLLM on {capacity['device']}, with a pool of {size(capacity['pool_nbytes'])}"
+    console.print("", table(title, ("State", "Block size", "Padding", "Maximum concurrency"), rows))
+    if budgets := capacity["budgets_without_padding"]:
+        console.print(f"With --equal-layers, these budgets leave no padding: {', '.join(map(str, budgets))} bits.")
 
 
 def show(console: Console, report: Report) -> None:
@@ -90,5 +119,7 @@ def show(console: Console, report: Report) -> None:
         title = f"Memory for {memory['requests']:,} requests of {memory['context']:,} tokens, in {memory['dtype']}"
         console.print("", table(title, ("", "FP32 state", "With the plan"), rows, "Activations are not counted."), "")
         console.print("\n".join(memory["notes"]), style="yellow" if memory["attention_dominates"] else None)
+    if report["vllm"] is not None:
+        _show_capacity(console, report["vllm"])
     for path in report["plots"]:
         console.print(f"Drew {path}", soft_wrap=True)

@@ -23,7 +23,7 @@ from .options import (
     Seed,
     SeqLen,
 )
-from .reporting import run_command
+from .reporting import one_line_errors, run_command
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -49,6 +49,8 @@ def calibrate(
     window: Annotated[int | None, Option(help="Round once in this many tokens. By default, the best.")] = None,
     pivots: Annotated[int | None, Option(help="The paper's FP16 heads or rows. By default, its share.")] = None,
     output: Annotated[Path | None, Option(file_okay=False, help="A folder. By default, the model's own.")] = None,
+    equal_layers: Annotated[bool, _in("vLLM", "Make each layer meet the budget by itself.", "--equal-layers")] = False,
+    tensor_parallel: Annotated[int | None, _in("vLLM", "And each of this many shares. By default, up to 8.")] = None,
     push: Annotated[str | None, _in("Publishing", "Also push the plan alone to this Hub repository.")] = None,
     private: Annotated[bool, _in("Publishing", "Make a new repository private.", "--private")] = False,
     base_model: Annotated[str | None, _in("Publishing", "The Hub id for the card to name, if MODEL is local.")] = None,
@@ -66,6 +68,7 @@ def calibrate(
 
     source, hub = Source(model, device, dtype, revision), {"private": private or None, "base_model": base_model}
     budget = {"bits": bits, "method": method, "window": window, "pivots": pivots}
+    budget |= {"equal_layers": equal_layers, "tensor_parallel": tensor_parallel}
     sampling = {"num_samples": num_samples, "seq_len": seq_len, "seed": seed}
     run_command(lambda: run(source, data, output, push, hub, **budget, **sampling), show, as_json)
 
@@ -92,6 +95,15 @@ def generate(
     run_command(
         lambda: run(*arguments, max_new_tokens, chat, temperature, seed, plan=plan, backend=backend), show, as_json
     )
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def serve(context: typer.Context, model: Model, plan: Plan = None) -> None:
+    """Run vLLM's OpenAI-compatible server on a packed state. All other options go to `vllm serve`."""
+    from hf_stepquant_vllm.serve import serve
+
+    with one_line_errors():
+        serve([model, *context.args], plan)
 
 
 @app.command("eval")
@@ -155,6 +167,10 @@ def inspect(
     context: Annotated[int, _in("Memory", "Tokens in each request.", min=1)] = 4096,
     gpu_gib: Annotated[float, _in("Memory", "The memory to fit them in.", min=0, max=2**20)] = 80,
     weights_gib: Annotated[float | None, _in("Memory", "The size of quantised weights.", min=0, max=2**20)] = None,
+    device: Annotated[Literal["cuda", "cpu"], _in("vLLM", "What it runs on.")] = "cuda",
+    tensor_parallel: Annotated[int, _in("vLLM", "Its processes, each with --gpu-gib.", min=1)] = 1,
+    drafts: Annotated[int, _in("vLLM", "Its speculative tokens.", min=0, max=1024)] = 0,
+    prefix_caching: Annotated[bool, _in("vLLM", "Whether it caches prefixes.")] = True,
     dtype: Dtype = "auto",
     revision: Revision = None,
     as_json: Json = False,
@@ -164,7 +180,8 @@ def inspect(
 
     source, weights = Source(model_or_plan, None, dtype, revision), weights_gib and int(weights_gib * 2**30)
     sizes = {"requests": requests, "context": context, "gpu_nbytes": int(gpu_gib * 2**30), "weights_nbytes": weights}
-    run_command(lambda: run(source, plan, bits, method, plots, **sizes), show, as_json)
+    engine = {"device": device, "tensor_parallel": tensor_parallel, "drafts": drafts, "prefix_caching": prefix_caching}
+    run_command(lambda: run(source, plan, bits, method, plots, engine, **sizes), show, as_json)
 
 
 @app.command()
@@ -202,7 +219,7 @@ def bench(
     rounds: Annotated[int, Option(min=2, help="Timed rounds, after one to warm up.")] = 5,
     as_json: Json = False,
 ) -> None:
-    """Time the packed state against FP32. Needs no weights. Options for sizes can be repeated."""
+    """Time the packed state against FP32 and BF16. Needs no weights. Options for sizes can be repeated."""
     from .bench import run, show
 
     sizes = geometry if update else [], batch, model_batch if model else []

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import typer
@@ -21,11 +21,10 @@ def plain_console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
-def run_command(work: Callable[[], Report], show: Callable[[Console, Report], None], as_json: bool) -> Report:
-    """Print the report of `work` on standard output, and all else on standard error."""
+@contextlib.contextmanager
+def one_line_errors() -> Iterator[None]:
     try:
-        with contextlib.redirect_stdout(sys.stderr):
-            report = work()
+        yield
     except Exception as error:  # A mistake can surface in any library, as an exception of that library's own.
         if os.environ.get(_TRACEBACK):
             raise
@@ -36,6 +35,12 @@ def run_command(work: Callable[[], Report], show: Callable[[Console, Report], No
             message = f"{type(error).__name__}: {message} ({_TRACEBACK}=1 shows where.)"
         print(f"Error: {message}", file=sys.stderr)
         raise typer.Exit(1) from error
+
+
+def run_command(work: Callable[[], Report], show: Callable[[Console, Report], None], as_json: bool) -> Report:
+    """Print the report of `work` on standard output, and all else on standard error."""
+    with one_line_errors(), contextlib.redirect_stdout(sys.stderr):
+        report = work()
     if as_json:  # JSON has no NaN, which is what a broken state scores.
         print(json.dumps(json.loads(json.dumps(report), parse_constant=lambda _: None), indent=2))
     else:

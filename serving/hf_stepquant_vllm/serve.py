@@ -1,0 +1,32 @@
+"""`vllm serve`, with the option added to whatever `additional_config` its arguments and their files give."""
+
+import importlib.metadata
+import importlib.util
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from . import OPTION, check_version, run_before
+
+
+def serve(arguments: Sequence[str], plan: str | None) -> None:
+    if importlib.util.find_spec("vllm") is None:
+        raise ImportError("Serving needs vLLM. Install it with pip install 'hf_stepquant[vllm]'.")
+    from vllm import envs
+
+    check_version()
+    if not importlib.metadata.entry_points(group="vllm.general_plugins", name=OPTION):
+        raise ImportError("vLLM finds its plugins among installed packages. Install hf_stepquant again with pip.")
+    if envs.VLLM_PLUGINS is not None and OPTION not in envs.VLLM_PLUGINS:
+        raise ValueError(f"VLLM_PLUGINS leaves out {OPTION}, so the state would stay dense. Add it there.")
+
+    from vllm.entrypoints.cli.main import main
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+
+    def add_option(_: Any, parsed: Any) -> None:
+        given = parsed.additional_config or {}
+        parsed.additional_config = {**given, OPTION: plan or given.get(OPTION) or True}
+
+    run_before(ServeSubcommand, "validate", add_option)
+    sys.argv[1:] = ["serve", *arguments]
+    main()
