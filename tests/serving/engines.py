@@ -1,0 +1,91 @@
+import contextlib
+import functools
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from vllm import LLM, SamplingParams
+from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.platforms import current_platform
+from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
+
+import hf_stepquant as sq
+from hf_stepquant_vllm.capacity import Engine, predict_capacity
+
+from ..helpers import ASSETS
+
+SETTINGS = {"dtype": "bfloat16", "kv_cache_memory_bytes": 2**25, "max_model_len": 1536, "enforce_eager": True}
+DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+
+# It searches all the loaded modules, and fails on one that an earlier engine has loaded.
+current_platform.register_triton_kernel_overrides = functools.cache(current_platform.register_triton_kernel_overrides)
+
+
+@contextlib.contextmanager
+def engine(folder, stepquant=True, **options):
+    extra = {"additional_config": {"stepquant": stepquant}} if stepquant else {}
+    llm = LLM(folder, **{**SETTINGS, "disable_log_stats": False, **extra, **options})
+    try:
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+        cleanup_dist_env_and_memory()
+
+
+def counted(llm, name):
+    return sum(metric.value for metric in llm.get_metrics() if metric.name == f"vllm:{name}")
+
+
+@functools.cache
+def _text():
+    return AutoTokenizer.from_pretrained(ASSETS / "gdn")((ASSETS / "heldout.txt").read_text("utf-8")[:60_000]).input_ids
+
+
+def prompts(lengths=(1, *range(20, 320, 20), *range(430, 510, 6), 602, 699)):
+    """A mean error moves by 10% between sets of 8 prompts. Many of these pass the end of the first block, at 512."""
+    return [_text()[400 * index :][:length] for index, length in enumerate(lengths)]
+
+
+def complete(llm, token_ids, tokens=96):
+    sampling = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=0)
+    return llm.generate([{"prompt_token_ids": ids} for ids in token_ids], sampling, use_tqdm=False)
+
+
+def log_probabilities(result):
+    (output,) = result.outputs
+    return torch.tensor([step[token].logprob for step, token in zip(output.logprobs, output.token_ids, strict=True)])
+
+
+@functools.cache
+def _exact_model():
+    return AutoModelForCausalLM.from_pretrained(ASSETS / "gdn")
+
+
+@torch.no_grad()
+def reference(prompt, generated):
+    """The log-probabilities of the generated tokens, by transformers in FP32."""
+    logits = _exact_model()(torch.tensor([[*prompt, *generated]]), use_cache=False).logits[0, len(prompt) - 1 : -1]
+    return logits.log_softmax(-1)[range(len(generated)), generated]
+
+
+def mean_error(results):
+    errors = [log_probabilities(x) - reference(x.prompt_token_ids, list(x.outputs[0].token_ids)) for x in results]
+    return float(torch.cat(errors).abs().mean())
+
+
+def assert_capacity_is_as_predicted(llm, folder, state):
+    core = llm.llm_engine.engine_core.engine_core
+    config = core.vllm_config
+    settings = Engine(
+        config.cache_config.kv_cache_memory_bytes,
+        config.model_config.max_model_len,
+        device="cpu",
+        tensor_parallel=config.parallel_config.tensor_parallel_size,
+        drafts=config.speculative_config.num_speculative_tokens if config.speculative_config else 0,
+        prefix_caching=config.cache_config.enable_prefix_caching,
+    )
+    predicted = predict_capacity(AutoConfig.from_pretrained(folder), sq.QuantPlan.from_pretrained(folder), settings)
+    concurrency = get_max_concurrency_for_kv_cache_config(config, core.scheduler.kv_cache_config)
+    assert predicted[state]["max_concurrency"] == concurrency
+    assert {group.kv_cache_spec.block_size for group in core.scheduler.kv_cache_config.kv_cache_groups} >= {
+        predicted[state]["block_size"]
+    }

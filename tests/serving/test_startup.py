@@ -1,0 +1,117 @@
+import json
+import logging
+import shutil
+
+import pytest
+import vllm
+from transformers import AutoConfig
+from vllm.engine.arg_utils import EngineArgs
+from vllm.transformers_utils.configs.kimi_linear import KimiLinearConfig
+
+from hf_stepquant.calibration.synthetic import synthetic_statistics
+from hf_stepquant.seam import state_shape
+from hf_stepquant_vllm.families import served_shape
+
+from ..helpers import ASSETS, QWEN_27B, run_python
+from .engines import SETTINGS
+
+
+def configure(folder, stepquant=True, **options):
+    return EngineArgs(
+        str(folder), additional_config={"stepquant": stepquant}, **SETTINGS | options
+    ).create_engine_config()
+
+
+def shape_of(folder):
+    return state_shape(AutoConfig.from_pretrained(folder))
+
+
+@pytest.fixture
+def said(caplog, monkeypatch):
+    """vLLM resets its own loggers' handlers as it starts."""
+    monkeypatch.setattr("hf_stepquant_vllm.startup.logger", logging.getLogger("said"))
+    caplog.set_level(logging.INFO, "said")
+    return lambda: [record.getMessage() for record in caplog.records if record.name == "said"]
+
+
+def test_without_the_option_nothing_more_is_imported(models):
+    code = f"""
+import sys
+from vllm.engine.arg_utils import EngineArgs
+EngineArgs({models["qwen3_5"]!r}, **{SETTINGS}).create_engine_config()
+print([name for name in sys.modules if name.startswith("hf_stepquant")])
+"""
+    assert run_python("-c", code).stdout.splitlines()[-1] == "['hf_stepquant_vllm']"
+
+
+def test_one_line_says_what_a_plan_takes_or_wastes(models, said, tmp_path):
+    synthetic_statistics(shape_of(models["qwen3_5"]), "readout").plan(6).save_pretrained(tmp_path)
+    configure(models["qwen3_5"])
+    configure(models["qwen3_5"], str(tmp_path))
+    equal, uneven = said()
+    assert "at 5.99 bits a value" in equal
+    assert "wastes" in uneven
+    assert "--equal-layers" in uneven
+
+
+def test_a_plan_comes_from_the_hub(models, said, hub, tmp_path):
+    plan = synthetic_statistics(shape_of(models["qwen3_5"]), "readout").plan(4, equal_layers=True)
+    hub.commit("user/plan", {"stepquant/plan.safetensors": plan.save_pretrained(tmp_path).read_bytes()})
+    configure(models["qwen3_5"], "user/plan")
+    assert "at 3.99 bits a value" in said()[0]
+
+
+def test_a_model_without_a_plan_gets_8_bit_codes_and_a_warning(models, said, tmp_path):
+    shutil.copytree(models["qwen3_5"], tmp_path, dirs_exist_ok=True)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["stepquant"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    configure(tmp_path)
+    assert "no STEPQuant plan" in said()[0]
+
+
+def test_a_plan_for_another_model_is_refused(models, tmp_path):
+    synthetic_statistics(QWEN_27B, "readout").plan(6).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="This plan is for another geometry"):
+        configure(models["qwen3_5"], str(tmp_path))
+
+
+def test_a_plan_that_the_config_does_not_name_is_refused(models, tmp_path):
+    shutil.copytree(models["qwen3_5"], tmp_path, dirs_exist_ok=True)
+    synthetic_statistics(shape_of(tmp_path), "readout").plan(6).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="not the one that its config names"):
+        configure(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"stepquant": 6}, "takes true, or the folder or Hub id of a plan, and not 6"),
+        ({"stepquant": {"bits": 4}}, "takes true"),
+        ({"kv_offloading_size": 1}, "cannot serve --kv-offloading-size"),
+        ({"tensor_parallel_size": 4}, "cannot serve --tensor-parallel-size 4 for 2 key heads"),
+    ],
+)
+def test_an_option_that_cannot_be_served_is_named(models, options, message):
+    with pytest.raises(ValueError, match=message):
+        configure(models["qwen3_5"], **options)
+
+
+def test_another_family_is_refused(tmp_path):
+    AutoConfig.for_model("llama", architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="does not serve llama models"):
+        configure(tmp_path, skip_tokenizer_init=True)
+
+
+def test_another_version_is_refused(models, monkeypatch):
+    monkeypatch.setattr(vllm, "__version_tuple__", (0, 99, 0))
+    with pytest.raises(ValueError, match=r"supports vLLM 0\.32 to"):
+        configure(models["qwen3_5"])
+
+
+def test_both_libraries_read_one_shape_from_a_kimi_checkpoint():
+    sizes = {"kda_layers": [1, 2, 3], "full_attn_layers": [4], "num_heads": 2, "head_dim": 128}
+    published = {"num_hidden_layers": 4, "linear_attn_config": {**sizes, "short_conv_kernel_size": 4}}
+    theirs = type(AutoConfig.from_pretrained(ASSETS / "kda"))
+    assert theirs is not KimiLinearConfig
+    assert served_shape(KimiLinearConfig(**published)) == state_shape(theirs(**published))
