@@ -72,7 +72,7 @@ class PackedState:
     @property
     def buffers(self) -> tuple[Tensor, ...]:
         """Every tensor that a decode step touches."""
-        return self._pages, self.layout.rows, self.layout.levels, self.layout.heads
+        return self._pages, *self.layout.tables
 
     def dense(self) -> Tensor:
         return kernels.unpack(self._current_pages(), self.layout, self.backend)

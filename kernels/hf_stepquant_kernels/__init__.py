@@ -3,7 +3,7 @@
 from .backends import BACKENDS, choose_backend, obstacle
 from .calls import Keys, Requests, Token
 from .geometry import Geometry
-from .layout import METHODS, PIVOT, WIDTHS, Layout, build_layout
+from .layout import METHODS, PIVOT, STORED_WIDTHS, UPDATE_BITS, WIDTHS, Layout, build_layout
 from .ops import commit, decode, pack, pack_into, prefill, unpack, verify
 from .reference.recurrence import normalize, round_trip
 
@@ -11,6 +11,8 @@ __all__ = [
     "BACKENDS",
     "METHODS",
     "PIVOT",
+    "STORED_WIDTHS",
+    "UPDATE_BITS",
     "WIDTHS",
     "Geometry",
     "Keys",

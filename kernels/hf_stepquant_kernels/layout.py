@@ -7,15 +7,15 @@ One request's share of one layer is one page of bytes, and a page of zero bytes 
 K × V, and P = window − 1:
 
     page    ┌ counts   i32 [Hv]          updates since the last flush              ┐
-            │ decay    f32 [Hv, 1 or K]  of the packed part: GDN, or KDA           │
+            │ decay    f32 [Hv, 1 or K]  GDN: of the packed part. KDA: r × that    │
             │ weight   f32 [Hv, P]       scale of each pending update              │ absent with
             │ keys     f16 [Hk, P, K]    GDN: shared by a group, decay in `weight` │ a window of 1
             │           or [Hv, P, K]    KDA: decayed in place                     │
-            │ updates  i8  [Hv, P, V]                                              ┘
+            │ updates  i8  [Hv, P, V]        or f16                                ┘
             └ head 0, head 1, …
 
     head    ┌ c        f16 [V]           ┐ absent when every row is a pivot
-            │ r        f16 [groups, K]   ┘ one group, or one for every 32 columns
+            │ r        f16 [groups, K]   ┘ one group, or one for every 32 columns, or none in KDA with a window
             └ the planes of 16, 8, 4 and 2 bits
 
 A plane of s bits is a dense matrix with V columns, padded to a multiple of 8. The planes are the binary digits of a
@@ -47,6 +47,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .basis import with_inverse
 from .geometry import Geometry, round_up
 from .numerics import CLIP
 from .spec import GROUP, Spec, window_offsets
@@ -58,6 +59,7 @@ CODE_PLANES = (8, 4, 2)
 PLANES = (PIVOT, *CODE_PLANES)
 METHODS = ("readout", "paper")
 MAX_WINDOW = 32
+UPDATE_BITS = (8, 16)
 
 # Indices into `Layout.rows`, `Layout.levels` and `Layout.heads`.
 BITS, ORDER, STORED_BITS = ROW_FIELDS = range(3)
@@ -83,12 +85,18 @@ class Layout(NamedTuple):
         heads: int32 `[Hv, HEAD_FIELDS]`. The offset of each head's scales in the page, and its groups of row scales (0
             for a pivot head). Then for each of `PLANES` the offset that position 0 would have in it, and for each of
             `STORED_WIDTHS` its first position.
+        basis: The basis that the page holds its state in, as `basis.py` describes. `None` is the model's own.
     """
 
     spec: Spec
     rows: Tensor
     levels: Tensor
     heads: Tensor
+    basis: Tensor | None = None
+
+    @property
+    def tables(self) -> tuple[Tensor, ...]:
+        return tuple(table for table in (self.rows, self.levels, self.heads, self.basis) if table is not None)
 
     @property
     def bits(self) -> Tensor:
@@ -103,18 +111,19 @@ class Layout(NamedTuple):
         rows = self.bits * geometry.bit_nbytes
         parts = {
             "codes": int(rows[self.bits != PIVOT].sum()),
-            "scales": int(_scale_nbytes(geometry, self.heads[:, GROUPS]).sum()),
+            "scales": int(_scale_nbytes(geometry, self.spec.window, self.heads[:, GROUPS]).sum()),
             "pivots": int(rows[self.bits == PIVOT].sum()),
             "window": self.spec.window_offsets.end,
         }
         return {**parts, "padding": self.spec.page_nbytes - sum(parts.values())}
 
     def to(self, device: torch.device | str) -> "Layout":
-        return Layout(self.spec, self.rows.to(device), self.levels.to(device), self.heads.to(device))
+        return Layout(self.spec, *(table.to(device) for table in self.tables))
 
 
-def _scale_nbytes(geometry: Geometry, groups: Tensor) -> Tensor:
-    return 2 * (geometry.value_dim * (groups > 0) + geometry.key_dim * groups)
+def _scale_nbytes(geometry: Geometry, window: int, groups: Tensor) -> Tensor:
+    rows = 0 if geometry.gate == "kda" and window > 1 else geometry.key_dim
+    return 2 * (geometry.value_dim * (groups > 0) + rows * groups)
 
 
 def widths_of(method: str) -> tuple[int, ...]:
@@ -156,11 +165,25 @@ def _levels(width: int, gate: str, method: str) -> tuple[float, float, float]:
 
 
 def build_layout(
-    geometry: Geometry, bits: Tensor, impact: Tensor | None = None, *, method: str, window: int = 1
+    geometry: Geometry,
+    bits: Tensor,
+    impact: Tensor | None = None,
+    *,
+    method: str,
+    window: int = 1,
+    update_bits: int = 8,
+    basis: Tensor | None = None,
 ) -> Layout:
-    """Derive a layer's layout from its `[Hv, K]` row widths and impacts. The tables are on the CPU."""
+    """Derive a layer's layout from its `[Hv, K]` row widths and impacts. The tables are on the CPU.
+
+    `basis` is `T`, as `[Hk, K, K]`.
+    """
     impact = torch.ones_like(bits, dtype=torch.float32) if impact is None else impact
     check_format(geometry, bits, impact, method, window)
+    if type(update_bits) is not int or update_bits not in UPDATE_BITS:
+        raise ValueError(f"a pending update has {' or '.join(map(str, UPDATE_BITS))} bits, not {update_bits!r}")
+    if basis is not None and (geometry.gate, method) != ("gdn", "readout"):
+        raise ValueError("only the readout method takes a basis, and only for GDN")
     bits = bits.to("cpu", torch.int64)
 
     groups = (bits != PIVOT).any(1).long()
@@ -172,8 +195,8 @@ def build_layout(
 
     planes = bits.new_tensor(PLANES)
     plane_nbytes = (bits[..., None] & planes).sum(1) * geometry.bit_nbytes
-    sizes = torch.cat([_scale_nbytes(geometry, groups)[:, None], plane_nbytes], dim=1)
-    first_head = window_offsets(geometry, window).end
+    sizes = torch.cat([_scale_nbytes(geometry, window, groups)[:, None], plane_nbytes], dim=1)
+    first_head = window_offsets(geometry, window, update_bits // 8).end
     starts = first_head + sizes.flatten().cumsum(0).view_as(sizes) - sizes
     origins = starts[:, 1:] - run_starts[:, [runs_of(plane).start for plane in PLANES]] * planes * geometry.bit_nbytes
 
@@ -185,6 +208,7 @@ def build_layout(
         has_wide_rows=bool((bits % PIVOT > 8).any()),
         has_groups=bool((groups > 1).any()),
         page_nbytes=round_up(first_head + int(sizes.sum()), 4),
+        update_nbytes=update_bits // 8,
     )
     table = torch.zeros(PIVOT + 1, 3, dtype=torch.float32, device="cpu")
     for width in widths_of(method):
@@ -194,4 +218,5 @@ def build_layout(
         rows=torch.stack([bits, order, bits.gather(1, order)], dim=1).int(),
         levels=torch.stack([*table[bits].unbind(-1), impact.to(table)], dim=1),
         heads=torch.cat([starts[:, :1], groups[:, None], origins, run_starts], dim=1).int(),
+        basis=None if basis is None else with_inverse(basis, geometry),
     )

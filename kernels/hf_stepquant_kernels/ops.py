@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .backends import load_backend
+from .basis import change_keys, into_basis, out_of_basis
 from .calls import (
     INDICES,
     Keys,
@@ -87,7 +88,7 @@ def prefill(
 
 
 def _common(pages: Tensor, layout: Layout, backend: str, requests: Requests) -> tuple[Any, ...]:
-    return pages, backend, layout.spec.text, layout.rows, layout.levels, layout.heads, *requests
+    return pages, backend, layout.spec.text, layout.rows, layout.levels, layout.heads, layout.basis, *requests
 
 
 def _state_shape(pages: Tensor, layout: Layout, requests: Requests) -> tuple[int, ...]:
@@ -120,13 +121,13 @@ def _new_drafts(pages: Tensor, layout: Layout, requests: Requests, query: Tensor
 
 def _pack(kernels: ModuleType, pages: Tensor, layout: Layout, requests: Requests, state: Tensor) -> None:
     check("a state", state, _state_shape(pages, layout, requests), (torch.float32,), layout)
-    kernels.pack(checked_pool(pages, layout, requests), state.contiguous())
+    kernels.pack(checked_pool(pages, layout, requests), into_basis(state, layout.basis).contiguous())
 
 
 def _unpack(kernels: ModuleType, pages: Tensor, layout: Layout, requests: Requests) -> Tensor:
     pool, state = checked_pool(pages, layout, requests), _new_state(pages, layout, requests)
     kernels.unpack(pool, state)
-    return state
+    return out_of_basis(state, layout.basis)
 
 
 def _commit(
@@ -140,10 +141,13 @@ def _commit(
 def _through_tokens(name: str, allocate: Callable[..., Any]) -> Callable[..., Any]:
     def run(kernels: ModuleType, pages: Tensor, layout: Layout, requests: Requests, *inputs: Any) -> Any:
         token, keys = checked_inputs(Token(*inputs[:-2]), Keys(*inputs[-2:]), layout)
-        pool, results = (
-            checked_pool(pages, layout, requests, len(token.query)),
-            allocate(pages, layout, requests, *token),
-        )
+        pool = checked_pool(pages, layout, requests, len(token.query))
+        results = allocate(pages, layout, requests, *token)
+        if layout.basis is not None:
+            if keys.written is not None:
+                raise ValueError("A layout with a basis derives the written keys itself.")
+            query, key, written = change_keys(token.query, token.key, keys.normalize, layout.basis)
+            token, keys = Token(query, key, *token[2:]), Keys(False, written)
         getattr(kernels, name)(pool, token, keys, *(results if isinstance(results, tuple) else (results,)))
         return results
 
@@ -151,8 +155,8 @@ def _through_tokens(name: str, allocate: Callable[..., Any]) -> Callable[..., An
 
 
 def _register(name: str, schema: str, run: Callable[..., Any], allocate: Callable[..., Any]) -> None:
-    def named(pages: Tensor, spec: str, rows: Tensor, levels: Tensor, heads: Tensor, *rest: Any) -> tuple[Any, ...]:
-        return pages, Layout(Spec.parse(spec), rows, levels, heads), Requests(*rest[:4]), *rest[4:]
+    def named(pages: Tensor, spec: str, *rest: Any) -> tuple[Any, ...]:
+        return pages, Layout(Spec.parse(spec), *rest[:4]), Requests(*rest[4:8]), *rest[8:]
 
     def real(pages: Tensor, backend: str, *rest: Any) -> Any:
         return run(load_backend(backend), *named(pages, *rest))
@@ -167,7 +171,7 @@ def _register(name: str, schema: str, run: Callable[..., Any], allocate: Callabl
     torch.library.register_fake(f"hf_stepquant::{name}", fake)
 
 
-_LAYOUT = "str backend, str spec, Tensor rows, Tensor levels, Tensor heads"
+_LAYOUT = "str backend, str spec, Tensor rows, Tensor levels, Tensor heads, Tensor? basis"
 _REQUESTS = "Tensor? slots, Tensor? starts, Tensor? fresh, int padding"
 _READ, _WRITE = (f"{pages} pages, {_LAYOUT}, {_REQUESTS}" for pages in ("Tensor", "Tensor(a!)"))
 _INPUTS = ", ".join(f"Tensor {name}" for name in Token._fields) + ", bool normalize, Tensor? written"

@@ -1,6 +1,7 @@
 """Random inputs, and the comparison of a backend with the reference. Shared by the tests and `scripts/gpu_check`."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,11 +27,19 @@ def mixed_bits(geometry: Geometry, method: str, widths: Sequence[int] | None = N
     return choices[torch.randint(len(choices), (geometry.value_heads, geometry.key_dim))]
 
 
-def make_layout(geometry: Geometry, method: str, window: int = 3, widths: Sequence[int] | None = None) -> Layout:
+def random_basis(geometry: Geometry) -> Tensor:
+    """Of a condition number near 10."""
+    left, right = torch.linalg.qr(torch.randn(2, geometry.key_heads, geometry.key_dim, geometry.key_dim)).Q
+    return torch.nn.functional.normalize(left * torch.logspace(0, 1, geometry.key_dim) @ right, dim=-1)
+
+
+def make_layout(
+    geometry: Geometry, method: str, window: int = 3, widths: Sequence[int] | None = None, **options: Any
+) -> Layout:
     """By default with every width that the kernels take."""
     impact = torch.rand(geometry.value_heads, geometry.key_dim) + 0.5
     bits = mixed_bits(geometry, method, widths or widths_of(method))
-    return build_layout(geometry, bits, impact, method=method, window=1 if method == "paper" else window)
+    return build_layout(geometry, bits, impact, method=method, window=1 if method == "paper" else window, **options)
 
 
 def make_state(geometry: Geometry, batch: int = 2) -> Tensor:
@@ -98,7 +107,9 @@ def _compare_records(records: Tensor, expected_records: Tensor, layout: Layout, 
         )
     if layout.spec.window > 1:
         _compare_halves("key", actual.key, expected.key)
-        require_below("the difference in an update's code", (actual.update - expected.update.int()).abs().max(), 2)
+        step = 1 if layout.spec.update_nbytes == 1 else 2**-4  # FP16's, from 64 to 127
+        difference = (actual.update.float() - expected.update.float()).abs().max()
+        require_below("the difference in an update, in steps", difference / step, 2)
 
 
 def check_against_reference(

@@ -37,6 +37,7 @@ class Spec:
     Attributes:
         has_pivots, has_wide_rows, has_groups: Whether any row is in FP16, any has a code of more than a byte, and any
             head has a row scale for every 32 columns. A kernel leaves out the code for what is absent.
+        update_nbytes: Of each value of a pending update: 1 for int8, or 2 for FP16.
         text: The other fields as JSON, which is how they pass through an operator's schema.
     """
 
@@ -47,6 +48,7 @@ class Spec:
     has_wide_rows: bool
     has_groups: bool
     page_nbytes: int
+    update_nbytes: int = 1
     text: str = dataclasses.field(default="", init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -77,6 +79,15 @@ class Spec:
         return self.geometry.key_dim if self.row_gate else 1
 
     @property
+    def fp32_scales(self) -> bool:
+        """With a window, KDA would need an FP32 decay for each row. Its row scales are FP32 and decay in its place."""
+        return self.row_gate and self.window > 1
+
+    @property
+    def carries_decay(self) -> bool:
+        return not self.row_gate and self.window > 1
+
+    @property
     def sharers(self) -> int:
         """How many value heads keep one pending key between them."""
         return 1 if self.row_gate else self.geometry.value_heads // self.geometry.key_heads
@@ -88,23 +99,23 @@ class Spec:
 
     @functools.cached_property
     def window_offsets(self) -> WindowOffsets:
-        return window_offsets(self.geometry, self.window)
+        return window_offsets(self.geometry, self.window, self.update_nbytes)
 
     @functools.cached_property
     def record_offsets(self) -> RecordOffsets:
-        key_nbytes, update_nbytes = (2, 1) if self.window > 1 else (4, 4)
+        key_nbytes, update_nbytes = (2, self.update_nbytes) if self.window > 1 else (4, 4)
         update = round_up(key_nbytes * self.geometry.key_dim, 16)
         decay = update + round_up(update_nbytes * self.geometry.value_dim, 16)
         return RecordOffsets(update, decay, decay + 4 * self.decays, round_up(decay + 4 * self.decays + 4, 16))
 
 
-def window_offsets(geometry: Geometry, window: int) -> WindowOffsets:
+def window_offsets(geometry: Geometry, window: int, update_nbytes: int) -> WindowOffsets:
     heads, pending, row_gate = geometry.value_heads, window - 1, geometry.gate == "kda"
     sections = (
         4 * heads,
         4 * heads * (geometry.key_dim if row_gate else 1),
         4 * heads * pending,
         2 * pending * geometry.key_dim * (heads if row_gate else geometry.key_heads),
-        pending * heads * geometry.value_dim,
+        update_nbytes * pending * heads * geometry.value_dim,
     )
     return WindowOffsets(*accumulate(round_up(size, 16) if pending else 0 for size in sections))

@@ -36,8 +36,8 @@ class PackedLayer(GatedDeltaNetAttention):
             raise ValueError(f"STEPQuant serves convolutions that end in a SiLU, not in {self.activation!r}.")
         device = self.conv1d.weight.device
         self.layout = self.next_plan._layout(self.layer_idx, device, (self.tp_rank, self.tp_size))
-        for name in ("rows", "levels", "heads"):  # Sleep mode restores buffers.
-            self.register_buffer(f"stepquant_{name}", getattr(self.layout, name), persistent=False)
+        for index, table in enumerate(self.layout.tables):  # Sleep mode restores buffers.
+            self.register_buffer(f"stepquant_table_{index}", table, persistent=False)
         self.use_backend(kernels.choose_backend("cpu" if current_platform.is_cpu() else "triton", device))
 
     def use_backend(self, backend: str) -> None:

@@ -16,6 +16,7 @@ from hf_stepquant_kernels.selftest import (
     make_state,
     make_token,
     moved,
+    random_basis,
     relative_error,
 )
 
@@ -88,6 +89,31 @@ def test_keys_as_they_come_and_another_key_to_write_with(backend, gate, written)
 def test_the_largest_heads_and_long_windows(backend, gate, method, window):
     geometry = Geometry(gate, 1, 1, *((256, 256) if window < 32 else (40, 64)))
     check(backend, geometry, make_layout(geometry, method, window))
+
+
+@compiled
+@both_gates
+@pytest.mark.parametrize("sizes", [(2, 1, 12, 20), (1, 1, 32, 64)], ids=str)
+def test_updates_that_wait_in_fp16(backend, gate, sizes):
+    geometry = Geometry(gate, *sizes)
+    check(backend, geometry, make_layout(geometry, "readout", update_bits=16))
+
+
+@every_backend
+@pytest.mark.parametrize("repeats", [1, 2])
+def test_a_state_in_another_basis_follows_transformers(backend, repeats):
+    geometry = Geometry("gdn", 4, 2, 16, 64)
+    layout = make_layout(geometry, "readout", 2, widths=[12], update_bits=16, basis=random_basis(geometry))
+    state, step = torch.randn(1, 4, 16, 64), stock_step(StateShape(FAMILY["gdn"], (0,), geometry))
+    there = layout.to(device := device_of(backend))
+    pages = kernels.pack(state.to(device), there, backend)
+    for token in (make_token(geometry, 1) for _ in range(3)):
+        query, key = (x.repeat_interleave(repeats, dim=1) for x in token[:2])  # As some versions of transformers do.
+        with torch.autocast(device, enabled=backend != "reference"):
+            output = kernels.decode(pages, moved(token._replace(query=query, key=key), device), there, backend)
+        # 12 bits leave 4e-4, and the basis makes that up to ten times as much.
+        assert relative_error(output, step(state, token)) < 4e-3
+    assert relative_error(kernels.unpack(pages, there, backend), state) < 4e-3
 
 
 @compiled

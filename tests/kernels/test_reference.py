@@ -95,13 +95,13 @@ def rotation_for(x):
     return np.kron(np.eye(x.shape[1] // 32), signs / np.sqrt(32))
 
 
-def projected_rows(x, bits, c):
+def projected_rows(x, bits, c, stored=half):
     result = np.zeros_like(x)
     for i in np.flatnonzero(bits):
         levels = (np.arange(2 ** bits[i]) - (2 ** bits[i] - 1) / 2) / (16 if bits[i] == 12 else 1)
         scale = {2: 0.55, 4: 0.875}.get(bits[i], 1) * np.abs(x[i] / c).max() / levels.max()
         basis = c * levels[np.abs((x[i] / c / scale)[:, None] - levels).argmin(1)]
-        result[i] = half(x[i] @ basis / (basis @ basis)) * basis
+        result[i] = stored(x[i] @ basis / (basis @ basis)) * basis
     return result
 
 
@@ -109,10 +109,10 @@ def column_shares(x):
     return (np.abs(x) / np.abs(x).mean(1, keepdims=True)).mean(0)
 
 
-def projection_fit(x, bits, *_):
+def projection_fit(x, bits, _, gate):
     x = x @ (rotation := rotation_for(x))
     c = half(column_shares(x[bits > 0]) * np.sqrt(np.abs(x[bits > 0]).mean() / 32))
-    return projected_rows(x, bits, c) @ rotation
+    return projected_rows(x, bits, c, half if gate == "gdn" else float) @ rotation
 
 
 def flush_fit(x, bits, c):

@@ -4,7 +4,7 @@ from numba import float32
 
 from ..spec import RecordOffsets
 from .fit import fit
-from .head import Head, count_pending, read_decay, write_decay
+from .head import Head, count_pending, read_decay, read_update, update_pitch, write_decay
 from .job import FP16, FP32, INT8, Sizes
 from .memory import copy_bytes, load_as, read, store_as, write
 from .rebuild import read_window
@@ -30,7 +30,7 @@ from .work import Work, row, scale
 
 
 @inlined
-def _write_int8(values: Pointer, address: int, count: int) -> float:
+def _write_update(values: Pointer, address: int, count: int, nbytes: int) -> float:
     """Returns the scale, which is NaN unless every value is finite."""
     peak, poison = splat(0), splat(0)
     for start in range(0, count, LANES):
@@ -39,9 +39,11 @@ def _write_int8(values: Pointer, address: int, count: int) -> float:
     step = largest(peak) / float32(127) + total(poison)
     factor = scalar_inverse(step)
     for start in range(0, count, LANES):
-        store_as(
-            address + start, INT8, count - start, nearest(minimum(maximum(load(values, start) * factor, -127), 127))
-        )
+        scaled = minimum(maximum(load(values, start) * factor, -127), 127)
+        if nbytes == 1:
+            store_as(address + start, INT8, count - start, nearest(scaled))
+        else:
+            store_as(address + 2 * start, FP16, count - start, scaled)
     return step
 
 
@@ -50,7 +52,8 @@ def write_record(sizes: Sizes, at: RecordOffsets, work: Work, record: int) -> No
     write_decay(sizes, work.decay, record + at.decay)
     if sizes.slots:
         write(work.key, record, FP16, sizes.key_dim)
-        floats_at(record + at.weight)[0] = _write_int8(work.update, record + at.update, sizes.value_dim)
+        weight = _write_update(work.update, record + at.update, sizes.value_dim, sizes.update_nbytes)
+        floats_at(record + at.weight)[0] = weight
     else:
         write(work.key, record, FP32, sizes.key_dim)
         write(work.update, record + at.update, FP32, sizes.value_dim)
@@ -83,7 +86,7 @@ def _append(sizes: Sizes, at: RecordOffsets, head: Head, record: int, owns_key: 
         floats_at(head.decay)[0] *= floats_at(record + at.decay)[0]
     if owns_key:
         copy_bytes(head.keys + 2 * slot * key_dim, record, 2 * key_dim)
-    copy_bytes(head.updates + slot * sizes.value_dim, record + at.update, sizes.value_dim)
+    copy_bytes(head.updates + slot * update_pitch(sizes), record + at.update, update_pitch(sizes))
     weight[slot] = floats_at(record + at.weight)[0]
     ints_at(head.counter)[0] = slot + 1
 
@@ -98,7 +101,10 @@ def _load_updates(sizes: Sizes, at: RecordOffsets, head: Head, work: Work, recor
     key = row(work.keys, newest)
     read(key, record, FP16 if sizes.slots else FP32, key_dim)
     scale(key, key, floats_at(record + at.weight)[0], key_dim)
-    read(row(work.updates, newest), record + at.update, INT8 if sizes.slots else FP32, sizes.value_dim)
+    if sizes.slots:
+        read_update(sizes, row(work.updates, newest), record + at.update)
+    else:
+        read(row(work.updates, newest), record + at.update, FP32, sizes.value_dim)
 
 
 @merged

@@ -16,7 +16,7 @@ def _close_head(sizes: Sizes, head: Head, work: Work) -> None:
     move_padded(sizes, head, planes_of(sizes, head, work), True)
     if groups_of(head):
         write(work.column_scale, scales_of(head), FP16, sizes.value_dim)
-    for group in range(groups_of(head)):
+    for group in range(0 if sizes.fp32_scales else groups_of(head)):
         address = scales_of(head) + 2 * (sizes.value_dim + group * sizes.key_dim)
         write(row(work.row_scale, group), address, FP16, sizes.key_dim)
 

@@ -199,10 +199,11 @@ def _round(sizes: Sizes, head: Head, how: Pass, work: Work) -> None:
             * load(work.row_factor, start)
             * inverse(load(row(work.factors, 1), start) * spacing)
         )
-        store(work.row_scale, start, if_above(spacing, 0, to_half(projection / carried), 0))
+        row_scale = projection + 0 * projection if sizes.fp32_scales else to_half(projection / carried)
+        store(work.row_scale, start, if_above(spacing, 0, row_scale, 0))
     if sizes.slots:
         ints_at(head.counter)[0] = 0
-        write_decay(sizes, work.carried, head.decay)
+        write_decay(sizes, work.row_scale if sizes.fp32_scales else work.carried, head.decay)
 
 
 @compiled

@@ -20,7 +20,7 @@ from ..layout import (
     ZERO,
 )
 from ..spec import GROUP
-from .job import FP16, FP32, Job, Sizes
+from .job import FP16, FP32, INT8, Job, Sizes
 from .memory import clear_bytes, copy_bytes, read, write
 from .simd import LANES, Pointer, compiled, floats_at, hadamard, inlined, ints_at, load, store
 from .work import Work, fill, multiply, row
@@ -44,6 +44,20 @@ class Head(NamedTuple):
 
 
 @inlined
+def update_pitch(sizes: Sizes) -> int:
+    return sizes.update_nbytes * sizes.value_dim
+
+
+@inlined
+def read_update(sizes: Sizes, buffer: Pointer, address: int) -> None:
+    """One that is narrow enough for the window."""
+    if sizes.update_nbytes == 1:
+        read(buffer, address, INT8, sizes.value_dim)
+    else:
+        read(buffer, address, FP16, sizes.value_dim)
+
+
+@inlined
 def locate(job: Job, page: int, index: int) -> Head:
     sizes, table = job.sizes, 4 * job.sizes.key_dim
     return Head(
@@ -55,7 +69,7 @@ def locate(job: Job, page: int, index: int) -> Head:
         page + job.window.decay + 4 * index * sizes.decays,
         page + job.window.weight + 4 * index * sizes.slots,
         page + job.window.keys + 2 * (index // sizes.sharers) * sizes.slots * sizes.key_dim,
-        page + job.window.updates + index * sizes.slots * sizes.value_dim,
+        page + job.window.updates + index * sizes.slots * update_pitch(sizes),
     )
 
 
@@ -139,7 +153,7 @@ def _sections(sizes: Sizes, head: Head) -> tuple[tuple[int, int], ...]:
         (head.decay, 4 * sizes.decays * has_window),
         (head.weight, 4 * sizes.slots),
         (head.keys, 2 * sizes.slots * sizes.key_dim),
-        (head.updates, sizes.slots * sizes.value_dim),
+        (head.updates, sizes.slots * update_pitch(sizes)),
     )
 
 
@@ -192,13 +206,15 @@ def write_decay(sizes: Sizes, buffer: Pointer, address: int) -> None:
 def read_scales(sizes: Sizes, head: Head, work: Work) -> None:
     """Fill `work.column_scale`, `work.carried` and `work.row_scale`."""
     key_dim, value_dim = sizes.key_dim, sizes.value_dim
-    if sizes.slots:
-        read_decay(sizes, work.carried, head.decay)
+    if sizes.slots and not sizes.fp32_scales:
+        fill(work.carried, key_dim, floats_at(head.decay)[0])
     else:
         fill(work.carried, key_dim, 1.0)
     if groups_of(head):
         read(work.column_scale, scales_of(head), FP16, value_dim)
-    for group in range(groups_of(head)):
+    if sizes.fp32_scales:
+        read(work.row_scale, head.decay, FP32, key_dim)
+    for group in range(0 if sizes.fp32_scales else groups_of(head)):
         row_scale = row(work.row_scale, group)
         read(row_scale, scales_of(head) + 2 * (value_dim + group * key_dim), FP16, key_dim)
         multiply(row_scale, row_scale, work.carried, key_dim)

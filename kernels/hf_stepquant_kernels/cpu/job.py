@@ -33,6 +33,8 @@ class Sizes(NamedTuple):
     row_gate: int
     readout: int
     rotated: int
+    fp32_scales: int
+    update_nbytes: int
 
 
 class Tables(NamedTuple):
@@ -120,6 +122,8 @@ def sizes_of(spec: Spec) -> Sizes:
         row_gate=spec.row_gate,
         readout=spec.readout,
         rotated=spec.rotated,
+        fp32_scales=spec.fp32_scales,
+        update_nbytes=spec.update_nbytes,
     )
 
 

@@ -14,6 +14,7 @@ from .head import (
     plane_row,
     read_scales,
     run_start,
+    update_pitch,
 )
 from .job import FP16, FP32, INT8, Sizes
 from .memory import load_as, read
@@ -121,12 +122,25 @@ def _read_codes(sizes: Sizes, head: Head, work: Work) -> None:
 
 
 @inlined
+def _add_updates(dtype: int, nbytes: int, head: Head, work: Work, pending: int, value_dim: int) -> None:
+    by_key, by_query = work.factors, row(work.factors, 1)
+    for column in range(0, value_dim, LANES):
+        key_sum, query_sum = load(work.reads, column), load(row(work.reads, 1), column)
+        for slot in range(pending):
+            update = load_as(head.updates + nbytes * (slot * value_dim + column), dtype, value_dim - column)
+            key_sum += by_key[slot] * update
+            query_sum += by_query[slot] * update
+        store(work.reads, column, key_sum)
+        store(row(work.reads, 1), column, query_sum)
+
+
+@inlined
 def _read_window(sizes: Sizes, head: Head, work: Work) -> None:
     key_dim, value_dim, pending = sizes.key_dim, sizes.value_dim, count_pending(sizes, head)
     by_key, by_query, weight = work.factors, row(work.factors, 1), floats_at(head.weight)
     used = min(pending + 1, sizes.slots)  # The next head's window is as full as this one.
-    for offset in range(0, used * value_dim, 64):
-        prefetch(head.updates + sizes.slots * value_dim + offset)
+    for offset in range(0, used * update_pitch(sizes), 64):
+        prefetch(head.updates + sizes.slots * update_pitch(sizes) + offset)
     for offset in range(0, used * 2 * key_dim if sizes.sharers == 1 else 0, 64):
         prefetch(head.keys + sizes.slots * 2 * key_dim + offset)
     for slot in range(pending):
@@ -136,14 +150,10 @@ def _read_window(sizes: Sizes, head: Head, work: Work) -> None:
             key_overlap = add_folded(key_overlap, key, load(work.probes, start))
             query_overlap = add_folded(query_overlap, key, load(row(work.probes, 1), start))
         by_key[slot], by_query[slot] = weight[slot] * total(key_overlap), weight[slot] * total(query_overlap)
-    for column in range(0, value_dim, LANES):
-        key_sum, query_sum = load(work.reads, column), load(row(work.reads, 1), column)
-        for slot in range(pending):
-            update = load_as(head.updates + slot * value_dim + column, INT8, value_dim - column)
-            key_sum += by_key[slot] * update
-            query_sum += by_query[slot] * update
-        store(work.reads, column, key_sum)
-        store(row(work.reads, 1), column, query_sum)
+    if sizes.update_nbytes == 1:
+        _add_updates(INT8, 1, head, work, pending, value_dim)
+    else:
+        _add_updates(FP16, 2, head, work, pending, value_dim)
 
 
 @compiled

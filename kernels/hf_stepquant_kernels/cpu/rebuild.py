@@ -7,8 +7,20 @@ takes rows at any scale, so leaving that factor out saves a product for each val
 from numba import float32
 
 from ..layout import PIVOT
-from .head import Head, bits_of, count_pending, group_of, groups_of, levels_of, order_of, plane_row, read_scales
-from .job import FP16, FP32, INT8, Sizes
+from .head import (
+    Head,
+    bits_of,
+    count_pending,
+    group_of,
+    groups_of,
+    levels_of,
+    order_of,
+    plane_row,
+    read_scales,
+    read_update,
+    update_pitch,
+)
+from .job import FP16, FP32, Sizes
 from .memory import load_as, read
 from .planes import Planes, code_gain, for_each_width, load_codes, move_padded, planes_of
 from .simd import (
@@ -36,12 +48,12 @@ _LEAST_FACTOR = 1e-18
 @compiled
 def read_window(sizes: Sizes, head: Head, work: Work) -> None:
     """Fill `work.keys` and `work.updates`, with the weights in the keys."""
-    key_dim, value_dim = sizes.key_dim, sizes.value_dim
+    key_dim = sizes.key_dim
     for slot in range(count_pending(sizes, head)):
         key = row(work.keys, slot)
         read(key, head.keys + 2 * slot * key_dim, FP16, key_dim)
         scale(key, key, floats_at(head.weight)[slot], key_dim)
-        read(row(work.updates, slot), head.updates + slot * value_dim, INT8, value_dim)
+        read_update(sizes, row(work.updates, slot), head.updates + slot * update_pitch(sizes))
 
 
 @compiled

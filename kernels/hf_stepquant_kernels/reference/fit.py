@@ -28,7 +28,7 @@ class Fit(NamedTuple):
         codes: `[B, Hv, K, V]`. Unsigned codes, or in a pivot row the values themselves.
         row_scale: `[B, Hv, K, groups]`, where groups is 1 unless the layer has heads with grouped scales.
         column_scale: `[B, Hv, 1, V]`.
-        decay: `[B, Hv, 1 or K, 1]`, a factor on the rows. Only a page with a window holds one that is not 1.
+        decay: `[B, Hv, 1 or K, 1]`, a factor on the rows. Only a GDN page with a window holds one that is not 1.
     """
 
     codes: Tensor
@@ -142,7 +142,7 @@ def _fit_readout(state: Tensor, layout: Layout, history: History | None) -> Fit:
         noise = ROUNDING_VARIANCE * (old_step * spacing).square() * previous.column_scale.square().sum(-1, keepdim=True)
         quiet = torch.where(kept, history.change, 0).sum(-2, keepdim=True) < noise.sum(-2, keepdim=True)
         column_scale = torch.where(quiet, previous.column_scale, column_scale)
-        if layout.spec.window > 1:
+        if layout.spec.carries_decay:
             decay = torch.where(quiet & (previous.decay > CARRY_ABOVE), previous.decay, 1)
     step = (magnitude * inverse(column_scale)).amax(-1, keepdim=True) / layout.levels[:, REACH, :, None]
     if history is not None:
@@ -151,4 +151,5 @@ def _fit_readout(state: Tensor, layout: Layout, history: History | None) -> Fit:
     codes = _nearest_codes(state, step, column_scale, layout)
     basis = column_scale * _levels(codes, layout)
     projection = (state * basis).sum(-1, keepdim=True) * inverse(basis.square().sum(-1, keepdim=True))
-    return Fit(codes, to_half(projection / decay), column_scale, decay)
+    row_scale = projection + 0 * projection if layout.spec.fp32_scales else to_half(projection / decay)
+    return Fit(codes, row_scale, column_scale, decay)

@@ -50,6 +50,10 @@ def _section(data: Tensor, offset: int, dtype: torch.dtype, *shape: int) -> Tens
     return data[..., offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).unflatten(-1, shape)
 
 
+def _update_dtype(spec: Spec) -> torch.dtype:
+    return torch.int8 if spec.update_nbytes == 1 else torch.float16
+
+
 def window_of(pages: Tensor, spec: Spec) -> Window:
     geometry, at, slots = spec.geometry, spec.window_offsets, spec.window - 1
     heads = geometry.value_heads
@@ -58,13 +62,14 @@ def window_of(pages: Tensor, spec: Spec) -> Window:
         _section(pages, at.decay, torch.float32, heads, spec.decays),
         _section(pages, at.weight, torch.float32, heads, slots),
         _section(pages, at.keys, torch.float16, heads // spec.sharers, slots, geometry.key_dim),
-        _section(pages, at.updates, torch.int8, heads, slots, geometry.value_dim),
+        _section(pages, at.updates, _update_dtype(spec), heads, slots, geometry.value_dim),
     )
 
 
 def load_records(records: Tensor, spec: Spec) -> Update:
     """Views of `[B, Hv, bytes]` records."""
-    at, (key, update) = spec.record_offsets, (torch.float16, torch.int8) if spec.window > 1 else (torch.float32,) * 2
+    at = spec.record_offsets
+    key, update = (torch.float16, _update_dtype(spec)) if spec.window > 1 else (torch.float32, torch.float32)
     return Update(
         _section(records, 0, key, spec.geometry.key_dim),
         _section(records, at.update, update, spec.geometry.value_dim),
@@ -107,9 +112,10 @@ def _half_fields(layout: Layout) -> tuple[_Field, _Field, _Field]:
         torch.arange(geometry.key_dim, device=device)[:, None],
     )
     group = (column[::GROUP] // GROUP if layout.spec.has_groups else column[:1]) * (groups > 1)
+    has_row_scales = (groups > 0) & (not layout.spec.fp32_scales)
     return (
         _Field(_row_offsets(layout, PIVOT) + 2 * column, is_pivot(layout), torch.int16),
-        _Field(start + 2 * (geometry.value_dim + group * geometry.key_dim + row), groups > 0, torch.int16),
+        _Field(start + 2 * (geometry.value_dim + group * geometry.key_dim + row), has_row_scales, torch.int16),
         _Field(start + 2 * column, groups > 0, torch.int16),
     )
 
@@ -124,11 +130,11 @@ def read_fit(pages: Tensor, layout: Layout) -> Fit:
     codes = torch.stack([_read_plane(pages, layout, plane) for plane in CODE_PLANES]).sum(0, dtype=torch.int16)
     pivots, row_scale, column_scale = (field.read(pages).view(torch.float16).float() for field in _half_fields(layout))
     codes = torch.where(is_pivot(layout), pivots, codes[..., : layout.spec.geometry.value_dim])
-    decay = (
-        window_of(pages, layout.spec).decay[..., None]
-        if layout.spec.window > 1
-        else torch.ones_like(codes[..., :1, :1])
-    )
+    decay = torch.ones_like(codes[..., :1, :1])
+    if layout.spec.fp32_scales:
+        row_scale = window_of(pages, layout.spec).decay[..., None]
+    elif layout.spec.carries_decay:
+        decay = window_of(pages, layout.spec).decay[..., None]
     return Fit(codes, row_scale, column_scale, decay)
 
 
@@ -145,4 +151,4 @@ def write_fit(pages: Tensor, rounded: Fit, layout: Layout) -> None:
     if layout.spec.window > 1:
         window = window_of(pages, layout.spec)
         window.counts.zero_()
-        window.decay.copy_(rounded.decay[..., 0])
+        window.decay.copy_((rounded.row_scale if layout.spec.fp32_scales else rounded.decay)[..., 0])

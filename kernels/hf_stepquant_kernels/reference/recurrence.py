@@ -61,7 +61,7 @@ def read(pages: Tensor, token: Token, keys: Keys, layout: Layout) -> tuple[Tenso
     spec, state = layout.spec, _held(pages, read_fit(pages, layout), layout)
     output, _, update = advance(state, token._replace(value=rotate(token.value.float(), spec)), keys)
     if spec.window > 1:
-        codes, weight = _to_int8(update.update)
+        codes, weight = _narrow(update.update, spec)
         update = Update(update.key.half(), codes, update.decay, weight)
     return rotate(output, spec), update
 
@@ -135,7 +135,8 @@ def _held(pages: Tensor, rounded: Fit, layout: Layout) -> Tensor:
     return state
 
 
-def _to_int8(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Codes and their scale, which is NaN unless every value is finite."""
+def _narrow(x: Tensor, spec: Spec) -> tuple[Tensor, Tensor]:
+    """Values from −127 to 127 and their scale, which is NaN unless every value is finite."""
     scale = x.abs().amax(-1, keepdim=True) / 127
-    return (x * inverse(scale)).nan_to_num().round().to(torch.int8), scale + 0 * scale
+    values = (x * inverse(scale)).nan_to_num()
+    return values.round().to(torch.int8) if spec.update_nbytes == 1 else values.half(), scale + 0 * scale

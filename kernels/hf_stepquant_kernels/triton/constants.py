@@ -32,6 +32,9 @@ class Format:
     PIVOTS: bool
     WIDE: bool
     GROUPED: bool
+    FP32_SCALES: bool
+    CARRIES: bool
+    HALF_UPDATES: bool
     WINDOW: WindowOffsets
     RECORD: RecordOffsets
     BK: int
@@ -61,6 +64,9 @@ def format_of(spec: Spec, rows: int) -> Format:
         PIVOTS=spec.has_pivots,
         WIDE=spec.has_wide_rows,
         GROUPED=spec.has_groups,
+        FP32_SCALES=spec.fp32_scales,
+        CARRIES=spec.carries_decay,
+        HALF_UPDATES=spec.update_nbytes == 2,
         WINDOW=spec.window_offsets,
         RECORD=spec.record_offsets,
         BK=max(triton.next_power_of_2(geometry.key_dim), 32),

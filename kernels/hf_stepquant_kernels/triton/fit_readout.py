@@ -4,7 +4,19 @@ import triton
 import triton.language as tl
 
 from .. import numerics
-from .page import BITS, FIRST_DROPPED, REACH, SPACING, Head, before, load_decay, load_levels, rows_at, tile_at
+from .page import (
+    BITS,
+    FIRST_DROPPED,
+    REACH,
+    SPACING,
+    Head,
+    before,
+    load_decay,
+    load_levels,
+    row_scales,
+    rows_at,
+    tile_at,
+)
 from .planes import rounders, store_codes
 from .source import (
     Dense,
@@ -47,7 +59,7 @@ SAMPLE_ROWS, SAMPLE_FLOOR = tl.constexpr(numerics.SAMPLE_ROWS), tl.constexpr(num
 def _carried(head: Head, source: Packed, F: tl.constexpr) -> tl.tensor:
     """The decay since the old row scales were fitted."""
     b_decay = load_decay(source.record.decay, F)
-    return b_decay * load_decay(head.decay, F) if F.SLOTS > 0 else b_decay
+    return b_decay * load_decay(head.decay, F) if F.CARRIES else b_decay
 
 
 @triton.jit
@@ -65,7 +77,7 @@ def _weigh_change(head: Head, source: Packed, F: tl.constexpr) -> tuple[tl.tenso
         b_key, b_update = load_vector(record.key, F.K, F.BK), load_vector(record.update, F.V, F.BV)
         b_change = b_key * b_key * tl.sum(b_update * b_update)
     b_old, b_spacing = (
-        load_vector(head.scales + F.V, F.K, F.BK) * _carried(head, source, F),
+        load_vector(row_scales(head, F), F.K, F.BK) * _carried(head, source, F),
         load_levels(head, SPACING, F),
     )
     b_columns = load_vector(head.scales, F.V, F.BV)
@@ -149,7 +161,7 @@ def _round_rows(
         if len(source) > 3:
             b_old, b_decay = stored_row_scale(head, rows, F), carried_decay(head, source.record, rows, F)
             b_peak = tl.where(b_old < 0, b_old * b_decay * b_reach * -inverse(source.unit), b_peak)
-            if F.SLOTS > 0:
+            if F.CARRIES:
                 b_left = _left_in_page(b_decay, quiet)
         b_squares = load_floats(head.scales + columns(F), columns(F) < F.V)  # There are no registers to keep them in.
         b_squares *= b_squares
@@ -160,7 +172,7 @@ def _round_rows(
         b_scale = sum_rows(b_overlap) * source.unit * inverse(sum_rows(b_norm) * b_spacing * b_left)
         store_codes(head, rows, b_raised, F)
         p_row_scale, m_row_scale = row_scale_slots(head, rows, F)
-        tl.store(p_row_scale, to_half(b_scale), mask=m_row_scale)
+        tl.store(p_row_scale, b_scale + 0.0 * b_scale if F.FP32_SCALES else to_half(b_scale), mask=m_row_scale)
 
 
 @triton.jit
@@ -168,7 +180,7 @@ def fit_readout(head: Head, source: Dense | Packed, F: tl.constexpr) -> None:
     kept, i_row = tl.load(head.fields + FIRST_DROPPED), tl.arange(0, F.BK)
     if len(source) == 3:
         m_dropped = tl.load(head.rows + BITS * F.K + i_row, mask=i_row < F.K, other=1) == 0
-        tl.store(head.scales + F.V + i_row, 0.0, mask=m_dropped)
+        tl.store(row_scales(head, F) + i_row, 0.0, mask=m_dropped)
         b_profile, size = _column_profile(head, source, kept, 1, F)
         b_columns = to_half(b_profile * tl.sqrt(size * COLUMN_SHARE))
         _round_rows(head, Dense(source.pointer, to_blocks(inverse(b_columns)), 1.0), kept, b_columns, False, F)
@@ -177,7 +189,7 @@ def fit_readout(head: Head, source: Dense | Packed, F: tl.constexpr) -> None:
         quiet, energy, m_quiet_rows = _weigh_change(head, source, F)
         b_columns = load_vector(head.scales, F.V, F.BV)
         if quiet:
-            p_row_scale = head.scales + F.V + i_row
+            p_row_scale = row_scales(head, F) + i_row
             tl.store(p_row_scale, -tl.load(p_row_scale, mask=m_quiet_rows), mask=m_quiet_rows)
             tl.debug_barrier()
         else:
@@ -190,4 +202,5 @@ def fit_readout(head: Head, source: Dense | Packed, F: tl.constexpr) -> None:
     tl.debug_barrier()
     if F.SLOTS > 0:
         tl.store(head.count, 0)
+    if F.CARRIES:
         store_vector(head.decay, b_carried, F.DECAYS)

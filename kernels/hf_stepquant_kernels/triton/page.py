@@ -72,7 +72,7 @@ def locate_head(p_page: tl.tensor, tables: Tables, i_head: tl.tensor, F: tl.cons
         typed(p_page + F.WINDOW.decay, tl.float32) + i_head * F.DECAYS,
         typed(p_page + F.WINDOW.weight, tl.float32) + i_head * F.SLOTS,
         typed(p_page + F.WINDOW.keys, tl.float16) + i_head // F.SHARERS * (F.SLOTS * F.K),
-        typed(p_page + F.WINDOW.updates, tl.int8) + i_head * (F.SLOTS * F.V),
+        typed(p_page + F.WINDOW.updates, tl.float16 if F.HALF_UPDATES else tl.int8) + i_head * (F.SLOTS * F.V),
     )
 
 
@@ -81,7 +81,7 @@ def locate_record(p_records: tl.tensor, i_token: tl.tensor, i_head: tl.tensor, F
     p_record = p_records + (i_token * F.H + i_head) * F.RECORD.end
     return Record(
         typed(p_record, tl.float16 if F.SLOTS > 0 else tl.float32),
-        typed(p_record + F.RECORD.update, tl.int8 if F.SLOTS > 0 else tl.float32),
+        typed(p_record + F.RECORD.update, (tl.float16 if F.HALF_UPDATES else tl.int8) if F.SLOTS > 0 else tl.float32),
         typed(p_record + F.RECORD.decay, tl.float32),
         typed(p_record + F.RECORD.weight, tl.float32),
     )
@@ -110,6 +110,14 @@ def count_groups(head: Head, F: tl.constexpr) -> tl.tensor:
 def load_decay(p_decay: tl.tensor, F: tl.constexpr) -> tl.tensor:
     """One for each row in KDA, and a scalar in GDN."""
     return load_vector(p_decay, F.DECAYS, F.BK if F.ROW_GATE else 1)
+
+
+@triton.jit
+def row_scales(head: Head, F: tl.constexpr) -> tl.tensor:
+    if F.FP32_SCALES:
+        return head.decay
+    else:
+        return head.scales + F.V
 
 
 @triton.jit

@@ -15,6 +15,7 @@ from .page import (
     count_pending,
     load_decay,
     pivot_rows,
+    row_scales,
     rows_at,
 )
 from .products import multiply_codes
@@ -92,8 +93,8 @@ def _read_state(head: Head, b_key: tl.tensor, b_query: tl.tensor, F: tl.constexp
     if F.PIVOTS:
         b_key_read, b_query_read = _read_pivots(head, b_key, b_query, F)
     for group in range(groups):
-        b_step = load_vector(head.scales + F.V + group * F.K, F.K, F.BK)
-        if F.SLOTS > 0:
+        b_step = load_vector(row_scales(head, F) + group * F.K, F.K, F.BK)
+        if F.CARRIES:
             b_step *= load_decay(head.decay, F)
         b_by_key, b_by_query = multiply_codes(head, b_key * b_step, b_query * b_step, F)
         b_column_scale = load_vector(head.scales, F.V, F.BV)
@@ -136,7 +137,10 @@ def read_token(
     if F.SLOTS > 0:
         weight = largest(b_update) * (1 / 127)
         weight += weight * 0.0  # NaN unless every value is finite
-        b_update = (b_update * inverse(weight) + ROUNDER).to(tl.int32, bitcast=True)
+        if F.HALF_UPDATES:
+            b_update *= inverse(weight)
+        else:
+            b_update = (b_update * inverse(weight) + ROUNDER).to(tl.int32, bitcast=True)
     store_vector(record.key, b_key, F.K)
     store_vector(record.update, b_update, F.V)
     store_vector(record.decay, b_decay, F.DECAYS)

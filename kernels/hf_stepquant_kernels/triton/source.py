@@ -20,6 +20,7 @@ from .page import (
     count_groups,
     count_pending,
     pivot_rows,
+    row_scales,
 )
 from .planes import HALF_BASE, byte_gain, load_codes
 from .tiles import GROUP, concatenate, inverse, largest, load_floats, rotate, to_blocks, within
@@ -86,9 +87,8 @@ def row_scale_slots(head: Head, rows: Rows, F: tl.constexpr) -> tuple[tl.tensor,
     """Pointers to `[rows, 1 or blocks, 1]` row scales, and their mask. A head with one scale a row repeats it."""
     groups = count_groups(head, F)
     i_group = tl.minimum(tl.arange(0, F.BLOCKS if F.GROUPED else 1), groups - 1)[None, :, None]
-    return head.scales + F.V + i_group * F.K + rows.row[:, None, None], before(rows, tl.where(groups > 0, F.K, 0))[
-        :, None, None
-    ]
+    m_row = before(rows, tl.where(groups > 0, F.K, 0))
+    return row_scales(head, F) + i_group * F.K + rows.row[:, None, None], m_row[:, None, None]
 
 
 @triton.jit
@@ -159,8 +159,8 @@ def open_page(head: Head, record: Record, F: tl.constexpr, b_gain: tl.tensor = N
 @triton.jit
 def carried_decay(head: Head, record: Record, rows: Rows, F: tl.constexpr) -> tl.tensor:
     b_decay = 1.0
-    if F.SLOTS > 0:
-        b_decay = decay_by_row(head.decay, rows, F)
+    if F.CARRIES:
+        b_decay = tl.load(head.decay)
     if len(record) > 0:
         b_decay *= decay_by_row(record.decay, rows, F)
     return b_decay
@@ -171,7 +171,7 @@ def stored_row_scale(head: Head, rows: Rows, F: tl.constexpr) -> tl.tensor:
     if F.PIVOTS or F.GROUPED:
         return load_floats(*row_scale_slots(head, rows, F))
     else:
-        return by_row(head.scales + F.V, rows)
+        return by_row(row_scales(head, F), rows)
 
 
 @triton.jit

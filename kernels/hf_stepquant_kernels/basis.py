@@ -1,0 +1,59 @@
+"""Holding a GDN state in another basis of its key axis.
+
+The page holds `T S`, with one `T` for each key head. A decay that is one number a head commutes with `T`, so only the
+inputs change: an update is written with `T k`, and the state is read with `T⁻ᵀ k` and `T⁻ᵀ q`.
+
+A basis is FP32 `[2, Hk, K, K]`: `Tᵀ` and `T⁻¹`, by which rows of keys are multiplied.
+"""
+
+import torch
+from torch import Tensor
+
+from .geometry import Geometry
+from .numerics import NORM_EPS
+
+# A pending key is FP16, and a worse condition would let its rounding outgrow the key. Calibration stays far below.
+MAX_CONDITION = 256
+
+
+def with_inverse(matrices: Tensor, geometry: Geometry) -> Tensor:
+    """The basis for `[Hk, K, K]` matrices `T` from any source."""
+    shape = (geometry.key_heads, geometry.key_dim, geometry.key_dim)
+    if matrices.shape != shape or not matrices.isfinite().all():
+        raise ValueError(f"a layer's basis must be finite and of shape {shape}")
+    matrices = matrices.to("cpu", torch.float64)
+    if ((matrices.norm(dim=-1) - 1).abs() > 0.01).any():
+        raise ValueError("the rows of a basis must have unit length")
+    inverse, singular = torch.linalg.inv_ex(matrices)
+    # With rows of unit length, this is the root mean square of the inverse's singular values, times that of T's.
+    if singular.any() or not (inverse.square().mean((1, 2)) * geometry.key_dim <= MAX_CONDITION**2).all():
+        raise ValueError(f"a basis must have a condition number of at most {MAX_CONDITION}")
+    return torch.stack([matrices.mT, inverse]).float()
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """With `out`, which autocast leaves in FP32."""
+    return torch.bmm(left, right, out=left.new_empty(*left.shape[:2], right.shape[2]))
+
+
+def change_keys(query: Tensor, key: Tensor, normalize: bool, basis: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The query, the key that reads and the key that writes, as `[T, Hk, K]`."""
+    count, repeats = key.shape[0], key.shape[1] // basis.shape[1]
+    both = torch.cat((query, key) if repeats == 1 else (query[:, ::repeats], key[:, ::repeats])).float().transpose(0, 1)
+    if normalize:
+        both *= torch.linalg.vector_norm(both, dim=-1, keepdim=True).square_().add_(NORM_EPS).rsqrt_()
+    read, written = _product(both, basis[1]).transpose(0, 1), _product(both[:, count:], basis[0]).transpose(0, 1)
+    return read[:count], read[count:], written
+
+
+def _change_state(state: Tensor, matrices: Tensor) -> Tensor:
+    grouped = state.unflatten(1, (len(matrices), -1))
+    return torch.matmul(matrices[:, None], grouped, out=state.new_empty(grouped.shape)).flatten(1, 2)
+
+
+def into_basis(state: Tensor, basis: Tensor | None) -> Tensor:
+    return state if basis is None else _change_state(state, basis[0].mT)
+
+
+def out_of_basis(state: Tensor, basis: Tensor | None) -> Tensor:
+    return state if basis is None else _change_state(state, basis[1])
