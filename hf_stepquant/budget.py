@@ -5,6 +5,7 @@ import functools
 import torch
 
 from hf_stepquant_kernels import build_layout
+from hf_stepquant_kernels.geometry import round_up
 
 from .plan import QuantPlan
 from .shape import StateShape
@@ -14,10 +15,12 @@ UNCALIBRATED_WINDOW = 8
 UNCALIBRATED_WINDOW_BITS = 2
 
 
-def least_nbytes(shape: StateShape, window: int) -> int:
-    """A request's bytes with every row at 2 bits."""
-    bits = torch.full(shape.row_shape[1:], 2, device="cpu")
-    return len(shape.layers) * build_layout(shape.geometry, bits, method="readout", window=window).spec.page_nbytes
+def least_nbytes(shape: StateShape, window: int, update_bits: int = 8, width: int = 2) -> int:
+    """A request's bytes with rows of that mean width."""
+    dropped = torch.zeros(shape.row_shape[1:], dtype=torch.long, device="cpu")
+    layout = build_layout(shape.geometry, dropped, method="readout", window=window, update_bits=update_bits)
+    codes = width * dropped.numel() * shape.geometry.bit_nbytes
+    return len(shape.layers) * round_up(layout.spec.page_nbytes + codes, 4)
 
 
 @functools.lru_cache(maxsize=8)

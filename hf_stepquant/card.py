@@ -43,6 +43,7 @@ def _section(plan: "QuantPlan", base_model: Any, plan_source: str | None) -> str
         "Method": _METHODS[plan.method],
         "Bits a value": f"{plan.bits_per_value:.2f}, with a window of {plan.window}",
         "State of a request": f"{plan.nbytes_per_request:,} bytes, against {4 * plan.shape.values:,} in FP32",
+        **({"Key bases, held once": f"{plan.shared_nbytes:,} bytes"} if plan.shared_nbytes else {}),
         **{label: plan.calibration[name] for name, label in _SETTINGS.items() if name in plan.calibration},
     }
     model = "path/to/this/model" if plan_source is None else _repo_id(base_model) or "path/to/the/base/model"

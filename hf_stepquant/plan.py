@@ -14,14 +14,14 @@ import torch
 from huggingface_hub import CommitInfo
 from torch import Tensor
 
-from hf_stepquant_kernels import PIVOT, WIDTHS, Layout, build_layout
+from hf_stepquant_kernels import Layout, build_layout
 
 from .card import update_card
 from .hub import push_plan
 from .shape import StateShape
 from .tensor_file import TensorFile
 
-PLAN_FILE = TensorFile("plan", version=1)
+PLAN_FILE = TensorFile("plan", version=2)
 
 
 class LayerPlan:
@@ -32,13 +32,25 @@ class LayerPlan:
 
     @property
     def bits(self) -> Tensor:
-        """Each key row's width: 2, 4, 6 or 8, or 16 for an FP16 pivot."""
+        """Each key row's width: 0, 2, 4, 6, 8 or 12, or 16 for an FP16 pivot."""
         return self._layout.bits.long()
 
     @property
     def impact(self) -> Tensor:
         """How much an error in each row matters: the paper's `w`, or the readout method's row weight."""
         return self._layout.impact.clone(memory_format=torch.contiguous_format)
+
+
+def read_bases(
+    get_tensor: Callable[[str], Tensor], metadata: Mapping[str, str], shape: StateShape
+) -> dict[int, Tensor]:
+    layers = list(json.loads(metadata.get("basis_layers", "[]")))
+    if len(set(layers)) < len(layers) or not set(layers) <= set(shape.layers):
+        raise ValueError("basis_layers must name delta-rule layers, each once")
+    bases = {index: get_tensor(f"layers.{index}.basis") for index in layers}
+    if any(matrices.dtype != torch.float16 for matrices in bases.values()):
+        raise ValueError("a basis must be FP16")
+    return bases
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -64,15 +76,17 @@ class QuantPlan:
         *,
         method: str,
         window: int = 1,
+        update_bits: int = 8,
+        basis: Mapping[int, Tensor] | None = None,
         calibration: Mapping[str, Any] | None = None,
         profile: Tensor | None = None,
     ) -> "QuantPlan":
-        """A plan from `[delta-rule layers, value heads, key dim]` widths and impacts."""
-        if not set(bits.unique().tolist()) <= {*WIDTHS, PIVOT}:  # The kernels take more, and the file format does not.
-            raise ValueError(f"a plan takes the widths {WIDTHS}, and {PIVOT} for pivots, not {bits.unique().tolist()}")
+        """A plan from `[delta-rule layers, value heads, key dim]` widths and impacts, and the bases of some layers."""
+        bases = {index: matrices.half() for index, matrices in (basis or {}).items()}  # As a file holds them.
+        options: dict[str, Any] = {"method": method, "window": window, "update_bits": update_bits}
         impacts = [None] * len(bits) if impact is None else impact
         layouts = {
-            index: build_layout(shape.geometry, layer_bits, layer_impact, method=method, window=window)
+            index: build_layout(shape.geometry, layer_bits, layer_impact, **options, basis=bases.get(index))
             for index, layer_bits, layer_impact in zip(shape.layers, bits, impacts, strict=True)
         }
         if profile is not None and (profile.shape != (2, *shape.row_shape) or not profile.float().isfinite().all()):
@@ -104,6 +118,16 @@ class QuantPlan:
         return sum(layout.spec.page_nbytes for layout in self._layouts.values())
 
     @property
+    def shared_nbytes(self) -> int:
+        """The bytes of the key bases and their inverses, which are held once for all requests."""
+        return sum(layout.basis.nbytes for layout in self._layouts.values() if layout.basis is not None)
+
+    @property
+    def update_bits(self) -> int:
+        """The width of an update that waits in the window."""
+        return 8 * self._layouts[self.shape.layers[0]].spec.update_nbytes
+
+    @property
     def bits_per_value(self) -> float:
         return 8 * self.nbytes_per_request / self.shape.values
 
@@ -113,6 +137,8 @@ class QuantPlan:
         geometry = self.shape.geometry
         sizes = (geometry.value_heads, geometry.key_heads, geometry.key_dim, geometry.value_dim, *self.shape.layers)
         digest = hashlib.sha256(repr((self.shape.model_type, geometry.gate, self.method, self.window, sizes)).encode())
+        if self.update_bits != 8 or self.shared_nbytes:
+            digest.update(repr((self.update_bits, list(self._tensors()))).encode())
         for tensor in self._tensors().values():
             digest.update(tensor.numpy().tobytes())
         return digest.hexdigest()
@@ -124,7 +150,11 @@ class QuantPlan:
             if parts > 1:
                 bits, impact = (table.chunk(parts)[part] for table in (layout.bits, layout.impact))
                 geometry = self.shape.share(parts).geometry
-                layout = build_layout(geometry, bits, impact, method=self.method, window=self.window)
+                first = part * self.shape.geometry.key_heads // parts
+                basis = None if layout.basis is None else layout.basis[:, first : first + geometry.key_heads].clone()
+                layout = build_layout(
+                    geometry, bits, impact, method=self.method, window=self.window, update_bits=self.update_bits
+                )._replace(basis=basis)
             self._on_device[layer_idx, device, share] = layout.to(device)
         return self._on_device[layer_idx, device, share]
 
@@ -132,11 +162,15 @@ class QuantPlan:
         tensors = {}
         for index, layer in self.layers.items():
             tensors[f"layers.{index}.bits"], tensors[f"layers.{index}.impact"] = layer.bits.byte(), layer.impact
+            if (basis := self._layouts[index].basis) is not None:
+                tensors[f"layers.{index}.basis"] = basis[0].mT.half().contiguous()
         return tensors
 
     def _write(self, folder: str | os.PathLike[str]) -> Path:
         tensors = self._tensors()
         settings = {"method": self.method, "window": str(self.window), "calibration": self._calibration}
+        with_basis = [index for index, layout in self._layouts.items() if layout.basis is not None]
+        settings |= {"update_bits": str(self.update_bits), "basis_layers": json.dumps(with_basis)}
         if self._profile is not None:
             tensors["profile"], settings["has_profile"] = self._profile.float().contiguous(), "true"
         return PLAN_FILE.write(
@@ -190,6 +224,8 @@ class QuantPlan:
             stacked("impact", torch.float32),
             method=metadata["method"],
             window=int(metadata["window"]),
+            update_bits=int(metadata.get("update_bits", 8)),
+            basis=read_bases(get_tensor, metadata, shape),
             calibration=json.loads(metadata["calibration"]),
             profile=get_tensor("profile") if "has_profile" in metadata else None,
         )

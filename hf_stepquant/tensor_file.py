@@ -1,13 +1,16 @@
 """The safetensors files of this package: finding them, writing them atomically, and refusing bad ones."""
 
+import hashlib
+import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import safetensors
 import safetensors.torch
+import torch
 from torch import Tensor
 from transformers.utils import cached_file
 
@@ -23,6 +26,15 @@ Parsed = TypeVar("Parsed")
 
 def _header_nbytes(content: bytes) -> int:
     return int.from_bytes(content[:8], "little")
+
+
+def checksum(metadata: Mapping[str, str], tensors: Iterable[tuple[str, Tensor]]) -> str:
+    """A SHA-256 of all other metadata, and of the tensors, which must come in the order of their names."""
+    digest = hashlib.sha256(json.dumps(sorted(item for item in metadata.items() if item[0] != "checksum")).encode())
+    for name, tensor in tensors:
+        digest.update(json.dumps([name, str(tensor.dtype), tensor.shape]).encode())
+        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 @dataclass(frozen=True)
@@ -50,6 +62,7 @@ class TensorFile:
 
     def write(self, folder: str | os.PathLike[str], tensors: dict[str, Tensor], metadata: dict[str, str]) -> Path:
         header = {"format": f"hf_stepquant.{self.kind}", "format_version": str(self.version), **metadata}
+        header["checksum"] = checksum(header, ((name, tensors[name]) for name in sorted(tensors)))
         content = safetensors.torch.save(tensors, header)
         path = Path(folder, self.name)
         if _header_nbytes(content) > MAX_HEADER_NBYTES:
@@ -79,7 +92,11 @@ class TensorFile:
                 elif version < 1:
                     raise ValueError(f"there is no format version {version}")
                 else:
-                    return parse(lambda name: file.get_tensor(name).clone(), metadata)
+                    parsed = parse(lambda name: file.get_tensor(name).clone(), metadata)
+                    tensors = ((name, file.get_tensor(name)) for name in sorted(file.keys()))
+                    if (version > 1 or "checksum" in metadata) and metadata["checksum"] != checksum(metadata, tensors):
+                        raise ValueError("its contents do not match its checksum")
+                    return parsed
         except safetensors.SafetensorError as error:
             raise ValueError(f"{path} is truncated, damaged or not a safetensors file ({error}). {mend}") from error
         except KeyError as error:

@@ -32,7 +32,9 @@ LIKE_27B = {"num_hidden_layers": 64, "num_key_value_heads": 4, "linear_num_value
 
 def save_model(folder: str, bits: float, **sizes: Any) -> None:
     model = random_model(torch.device("cpu"), torch.bfloat16, **sizes)
-    sq.attach(model, synthetic_statistics(state_shape(model.config), "readout").plan(bits, equal_layers=True))
+    sq.attach(
+        model, synthetic_statistics(state_shape(model.config), "readout", basis=True).plan(bits, equal_layers=True)
+    )
     model.save_pretrained(folder)
 
 

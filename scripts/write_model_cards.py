@@ -27,7 +27,7 @@ def _sizes(name: str) -> str:
     fp32 = 4 * SHAPES[name].values
     rows = [f"| FP32 | 32 | {fp32 / 2**20:.1f} | |"]
     for method, budgets in _PLANS.items():
-        statistics = synthetic_statistics(SHAPES[name], method)
+        statistics = synthetic_statistics(SHAPES[name], method, basis=True)
         for bits in budgets:
             plan, option = statistics.plan(bits), " --method paper" * (method == "paper")
             sizes = f"{plan.bits_per_value:.2f} | {plan.nbytes_per_request / 2**20:.1f}"

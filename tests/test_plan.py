@@ -10,9 +10,11 @@ from hypothesis import strategies as st
 
 import hf_stepquant as sq
 import hf_stepquant_kernels as kernels
+from hf_stepquant.plan import PLAN_FILE
 
 FIXTURES = Path(__file__).parent / "fixtures"
 PLAN = FIXTURES / "plan-v1-readout.safetensors"
+PLAN_2 = FIXTURES / "plan-v2.safetensors"
 
 
 @pytest.mark.parametrize(
@@ -49,11 +51,45 @@ def test_a_plan_cannot_be_changed():
     assert plan.calibration
 
 
-@pytest.mark.parametrize("width", [0, 12])
-def test_format_version_1_has_no_room_for_the_other_widths_of_the_kernels(width):
-    shape = sq.QuantPlan.from_pretrained(PLAN).shape
-    with pytest.raises(ValueError, match="a plan takes the widths"):
-        sq.QuantPlan.build(shape, torch.full(shape.row_shape, width), method="readout")
+def test_format_version_2_opens_whole(tmp_path):
+    released = sq.QuantPlan.from_pretrained(PLAN_2)
+    for plan in (released, sq.QuantPlan.from_pretrained(released.save_pretrained(tmp_path))):
+        assert (plan.window, plan.update_bits, plan.shared_nbytes) == (3, 16, 2 * 4 * 8 * 8)
+        assert plan.layers[0].bits[0, :6].tolist() == [0, 2, 4, 6, 8, 12]
+        assert plan.digest[:16] == "4109b14684547387"
+    statistics = sq.Statistics.from_pretrained(FIXTURES / "statistics-v2.safetensors")
+    assert (statistics.widths, list(statistics.basis)) == ((0, 2, 4, 6, 8, 12), [0, 2])
+    assert statistics.plan(6).shared_nbytes == 2 * plan.shared_nbytes
+
+
+@pytest.mark.parametrize(("kind", "name"), [(sq.QuantPlan, "plan"), (sq.Statistics, "statistics")])
+def test_no_flipped_bit_loads(kind, name, tmp_path):
+    content, path = (FIXTURES / f"{name}-v2.safetensors").read_bytes(), tmp_path / "flipped.safetensors"
+    for bit in range(0, 8 * len(content), 13):
+        flipped = bytearray(content)
+        flipped[bit // 8] ^= 1 << bit % 8
+        path.write_bytes(flipped)
+        with pytest.raises(ValueError, match="flipped"):
+            kind.from_pretrained(path)
+
+
+@pytest.mark.parametrize(
+    ("basis", "message"),
+    [
+        (torch.eye(8).half(), "of shape"),
+        (torch.eye(8)[None], "must be FP16"),
+        (torch.full((1, 8, 8), torch.nan).half(), "finite"),
+        (100 * torch.eye(8).half()[None], "unit length"),
+        (torch.eye(8).half()[None, [0, 0, 2, 3, 4, 5, 6, 7]], "condition number"),
+        (torch.nn.functional.normalize(1 + 1e-3 * torch.eye(8)).half()[None], "condition number"),
+    ],
+)
+def test_a_bad_basis_is_refused_even_under_a_good_checksum(basis, message, tmp_path):
+    with safetensors.safe_open(PLAN_2, "pt") as file:
+        metadata = {name: value for name, value in file.metadata().items() if name != "checksum"}
+    PLAN_FILE.write(tmp_path, {**safetensors.torch.load_file(PLAN_2), "layers.2.basis": basis}, metadata)
+    with pytest.raises(ValueError, match=message):
+        sq.QuantPlan.from_pretrained(tmp_path)
 
 
 def assert_valid_or_refused(path):

@@ -100,7 +100,7 @@ def benchmark_plans(shape: StateShape, bits: float) -> dict[str, QuantPlan]:
     """The default method at `bits`, and the paper's at the nearer of its two budgets."""
     shape = dataclasses.replace(shape, layers=shape.layers[:_PLANNED_LAYERS])
     budgets = {"readout": bits, "paper": 6 if bits >= 5 else 4}
-    return {method: synthetic_statistics(shape, method).plan(budget) for method, budget in budgets.items()}
+    return {method: synthetic_statistics(shape, method, basis=True).plan(budget) for method, budget in budgets.items()}
 
 
 def measure_update(

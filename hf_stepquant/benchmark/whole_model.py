@@ -40,7 +40,7 @@ def measure_model(
 ) -> Iterator[dict[str, Any]]:
     """One row for the prefill of one request, then one for decoding at each batch size that fits in memory."""
     shape, device = state_shape(model.config), model.device
-    plan = synthetic_statistics(shape, "readout").plan(bits)
+    plan = synthetic_statistics(shape, "readout", basis=True).plan(bits)
     makers: dict[str, Callable[[], Any]] = {
         "stock": lambda: DynamicCache(config=model.config),
         "stepquant": lambda: StepQuantRecurrentCache(model.config, plan, backend=backend),

@@ -23,6 +23,7 @@ def calibrate(
     window: int | None = None,
     equal_layers: bool = False,
     tensor_parallel: int | None = None,
+    basis: bool = True,
     pivots: int | None = None,
     num_samples: int = 32,
     seq_len: int = 2048,
@@ -34,13 +35,15 @@ def calibrate(
         data: Token ids `[N, T]`, which are used as given; strings; a `datasets` dataset or its name; or a text, JSON,
             CSV or Parquet file. By default, the training split of WikiText-2.
         tokenizer: Needed for text. By default, the one saved with the model.
-        bits: For "readout", a ceiling from 3 to 10 on all the bits that a request holds per state value. For "paper",
+        bits: For "readout", a ceiling from 2 to 12 on all the bits that a request holds per state value. For "paper",
             the nominal 4 or 6, which leaves out scales and half of each pivot.
         method: "readout", or "paper" for STEPQuant as published.
         window: Round once in this many tokens. By default the best for the budget; always 1 for "paper".
         equal_layers: Make every layer meet the budget by itself, for vLLM, which gives them all one page size.
         tensor_parallel: With `equal_layers`, each of this many processes' shares of a layer meets it too, and so do
             those of any count that divides it. By default 8, or the largest of 4, 2 and 1 that divides the key heads.
+        basis: Let "readout" hold a GDN state in a calibrated basis. It lowers the error, and costs some time a token
+            and memory that all requests share. Turn it off to serve only a few requests at once.
         pivots: For "paper", how many heads (GDN) or key rows (KDA) stay in FP16. By default, the paper's share.
         num_samples, seq_len: How many segments of how many tokens to take from text.
         seed: Picks the segments, the sampled states and the probes.
@@ -53,6 +56,7 @@ def calibrate(
         data,
         tokenizer=tokenizer,
         method=method,
+        basis=basis,
         pivots=pivots,
         num_samples=num_samples,
         seq_len=seq_len,
@@ -67,6 +71,7 @@ def collect_statistics(
     *,
     tokenizer: Any = None,
     method: str = "readout",
+    basis: bool = True,
     pivots: int | None = None,
     num_samples: int = 32,
     seq_len: int = 2048,
@@ -78,7 +83,7 @@ def collect_statistics(
     pivots = pivot_count(shape, method, pivots)
     token_ids, source = load_samples(model, data, tokenizer, num_samples, seq_len, seed)
     prefills = Prefills(model, shape, token_ids, seed)
-    measured = paper.measure(prefills, pivots) if method == "paper" else readout.measure(prefills)
+    measured = paper.measure(prefills, pivots) if method == "paper" else readout.measure(prefills, basis)
     settings = {"data": source, "num_samples": len(token_ids), "seq_len": token_ids.shape[1], "seed": seed}
     if name := model.name_or_path:  # Cards are published, so a folder's path is left out.
         settings["base_model"] = Path(name).resolve().name if Path(name).is_dir() else name

@@ -4,6 +4,8 @@
 to at most `steps`.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -29,28 +31,42 @@ def allocate_exactly(costs: Tensor, steps: int) -> Tensor:
     return torch.from_numpy(result)
 
 
+class Multiplier:
+    """Takes every step whose gain passes a Lagrange multiplier, then spends all that is left greedily.
+
+    `sizes` are the steps that each choice takes, if they are not 0, 1, 2 and so on.
+    """
+
+    def __init__(self, costs: Tensor, sizes: Sequence[int] | None = None) -> None:
+        self._table = table = costs.double().numpy()
+        self._sizes = np.arange(table.shape[1]) if sizes is None else np.array(sizes)
+        choices = len(self._sizes)
+
+        def gain(start: int, end: int) -> np.ndarray:
+            return (table[:, start] - table[:, end]) / (self._sizes[end] - self._sizes[start])
+
+        def on_hull(step: int) -> np.ndarray:
+            """A step's gain on the unit's lower convex hull."""
+            ends = range(step + 1, choices)
+            return np.min([np.max([gain(start, end) for end in ends], 0) for start in range(step + 1)], 0)
+
+        self._gains = np.stack([on_hull(step) for step in range(choices - 1)])
+        self._ranked = -np.sort(-self._gains.repeat(np.diff(self._sizes), axis=0).ravel())
+
+    def spend(self, steps: int) -> Tensor:
+        table, growth, top = self._table, np.diff(self._sizes), len(self._sizes) - 1
+        if steps >= len(self._ranked):
+            return torch.from_numpy(np.full(len(table), top))
+        result = (self._gains > self._ranked[steps]).sum(0)  # The multiplier is the largest gain that doesn't fit.
+        while left := steps - int(self._sizes[result].sum()):
+            units = np.flatnonzero(np.append(growth, left + 1)[result] <= left)
+            if not len(units):
+                break
+            gains = (table[units, result[units]] - table[units, result[units] + 1]) / growth[result[units]]
+            best = units[gains == gains.max()]
+            result[best[growth[result[best]].cumsum() <= left]] += 1
+        return torch.from_numpy(result)
+
+
 def allocate_by_multiplier(costs: Tensor, steps: int) -> Tensor:
-    """Take every step whose gain passes a Lagrange multiplier, then spend all that is left greedily."""
-    table = costs.double().numpy()
-    units, choices = table.shape
-    top = choices - 1
-    if steps >= units * top:
-        return torch.from_numpy(np.full(units, top))
-
-    def gain(start: int, end: int) -> np.ndarray:
-        return (table[:, start] - table[:, end]) / (end - start)
-
-    # A step's gain on the unit's lower convex hull. The multiplier is the largest such gain that doesn't fit.
-    gains = np.stack(
-        [
-            np.min([np.max([gain(start, end) for end in range(step + 1, choices)], 0) for start in range(step + 1)], 0)
-            for step in range(top)
-        ]
-    )
-    multiplier = -np.partition(-gains.ravel(), steps)[steps]
-    result = (gains > multiplier).sum(0)
-    while left := steps - int(result.sum()):
-        unfinished = np.flatnonzero(result < top)
-        next_gain = table[unfinished, result[unfinished]] - table[unfinished, result[unfinished] + 1]
-        result[unfinished[np.flatnonzero(next_gain == next_gain.max())[:left]]] += 1
-    return torch.from_numpy(result)
+    return Multiplier(costs).spend(steps)

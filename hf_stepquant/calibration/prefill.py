@@ -24,16 +24,19 @@ _CHUNK = 64
 
 
 class Prefills:
-    def __init__(self, model: Any, shape: StateShape, token_ids: Tensor, seed: int) -> None:
+    def __init__(self, model: Any, shape: StateShape, token_ids: Tensor, seed: int, states: int = MAX_STATES) -> None:
         self.model, self.shape, self.token_ids, self.seed = model, shape, token_ids, seed
         self.team = Team(model)
         samples, length = token_ids.shape
         stride = min(_CHUNK, max(length // 4, 1))
         places = [(sample, stop) for sample in range(samples) for stop in range(stride, length + 1, stride)]
         self.stops: list[list[int]] = [[] for _ in range(samples)]
-        for index in np.random.default_rng(seed).permutation(len(places))[:MAX_STATES]:
+        for index in np.random.default_rng(seed).permutation(len(places))[:states]:
             self.stops[places[index][0]].append(places[index][1])
-        self.num_states = min(len(places), MAX_STATES)
+        self.num_states = min(len(places), states)
+
+    def part(self, samples: slice, states: int = MAX_STATES) -> "Prefills":
+        return Prefills(self.model, self.shape, self.token_ids[samples], self.seed, states)
 
     def samples(self, purpose: str) -> Iterator[int]:
         """This process's samples. `team.total` turns a sum over them into the sum over all."""
@@ -52,9 +55,9 @@ class Prefills:
         stops = self.stops[sample] if states else ()
         trace_layers(self.model, self.shape, self.token_ids[sample], stops, visit_if_finite)
 
-    def zeros(self, *trailing: int) -> Tensor:
+    def zeros(self, *trailing: int, dtype: torch.dtype = torch.float64) -> Tensor:
         """A sum for each key row of the model."""
-        return torch.zeros(*self.shape.row_shape, *trailing, dtype=torch.float64, device="cpu")
+        return torch.zeros(*self.shape.row_shape, *trailing, dtype=dtype, device="cpu")
 
 
 class RowErrors:

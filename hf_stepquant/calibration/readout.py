@@ -1,48 +1,48 @@
-"""The readout method's statistics and allocation: each row is weighed by what its error does to later outputs."""
+"""The readout method's statistics: each row is weighed by what its error does to later predictions.
 
-import math
-from collections.abc import Sequence
+In GDN, half of the samples shape a basis for each layer. The other half measure the rows with it and without, so a
+basis that only fits the samples that shaped it is not taken.
+"""
+
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hf_stepquant_kernels import WIDTHS
-
-from ..budget import least_nbytes
 from ..seam import Trace
-from ..shape import StateShape
-from .allocation import allocate_by_multiplier
+from .adjoint import PROBES, row_weights
+from .basis import balanced_basis
 from .paper import lifetime
 from .prefill import Prefills, RowErrors
+from .sensitivity import head_sensitivity
+from .widths import READOUT_WIDTHS, error_at
 
-MIN_BITS, MAX_BITS = 3, 10
-WINDOWS = (1, 2, 3, 4, 6, 8, 12, 16)
-# A page with no window has no FP32 decay, so a quiet head loses a slow one. Where a window fits, it is given up only
-# if the heads are so small that it takes more than this many bits a value, and then only for half the error.
-_CHEAP_WINDOW_BITS = 1
-_WINDOWLESS_GAIN = 0.5
-PROBES = 16
 # Layers wait, up to this many bytes of their inputs, so that one backward sweep serves them all.
-_WAITING_NBYTES = 2**30
-_BLOCK = 32
-_RMS_EPS = 1e-6
+_WAITING_NBYTES = 2**29
+# Other text may write or read any direction, so each gets this share of its head's mean energy and weight on top.
+_DOUBT = 0.01
+# A basis costs time and memory, so it must divide a layer's error by this much, with codes of this mean width.
+_LEAST_GAIN, _JUDGED_BITS = 1.1, 3.5
+# The length of generation that heads which hardly forget are planned for.
+_HORIZON = 2**17
 
 
-def measure(prefills: Prefills) -> dict[str, Tensor]:
-    """The tensors of a `Statistics`."""
-    errors, weight, log_retention = RowErrors(prefills, "readout", WIDTHS), prefills.zeros(), prefills.zeros()
-    samples, length = prefills.token_ids.shape
-    waiting: list[Trace] = []
+def _run(prefills: Prefills, purpose: str, visit: Callable[[Trace], None], *, moments: bool) -> Tensor:
+    """Show each layer's trace to `visit`, and return the mean row weights, or the `[layers, Hv, K, K]` mean moments."""
+    key_dim, waiting = prefills.shape.geometry.key_dim, list[Trace]()
+    total = prefills.zeros(key_dim, dtype=torch.float32) if moments else prefills.zeros()
 
     def sweep() -> None:
-        signs = np.random.default_rng([prefills.seed, sample]).choice([-1.0, 1.0], (length, PROBES))
-        weight[[trace.layer for trace in waiting]] += row_weights(waiting, torch.from_numpy(signs).float()).cpu()
+        signs = np.random.default_rng([prefills.seed, sample]).choice([-1.0, 1.0], (len(waiting[0].key), PROBES))
+        found = waiting[0].key.new_zeros(len(waiting), *total.shape[1:], dtype=torch.float32) if moments else None
+        weights = row_weights(waiting, torch.from_numpy(signs).float(), found)
+        total[waiting[0].layer : waiting[-1].layer + 1] += (weights if found is None else found).cpu()
         waiting.clear()
 
-    def visit(trace: Trace) -> None:
-        errors.add(trace)
-        log_retention[trace.layer] += trace.log_decay.float().mean(0).cpu()
+    def visit_and_keep(trace: Trace) -> None:
+        visit(trace)
         nbytes = trace.query.nbytes + trace.key.nbytes + trace.log_decay.nbytes
         if waiting and (waiting[0].key.device != trace.key.device or len(waiting) * nbytes >= _WAITING_NBYTES):
             sweep()
@@ -50,85 +50,79 @@ def measure(prefills: Prefills) -> dict[str, Tensor]:
         size = trace.output.float().square().mean(-1, keepdim=True).sqrt()
         waiting.append(trace._replace(query=trace.query.clone(), key=trace.key.clone(), output=size, states=[]))
 
-    for sample in prefills.samples("row weights and distortion"):
-        prefills.run(sample, visit, states=True)
+    for sample in prefills.samples(purpose):
+        prefills.run(sample, visit_and_keep, states=True)
         sweep()
+    return prefills.team.total(total) / len(prefills.token_ids)
+
+
+def _shape_bases(prefills: Prefills, sensitivity: Tensor) -> Tensor:
+    geometry = prefills.shape.geometry
+    held = prefills.zeros(geometry.key_dim, dtype=torch.float32)
+
+    def visit(trace: Trace) -> None:
+        held[trace.layer] += torch.as_tensor(sum(state[0] @ state[0].mT for state in trace.states)).cpu()
+
+    read = _run(prefills, "a basis", visit, moments=True) * sensitivity[..., None].float()
+    pairs = zip(prefills.team.total(held), read, strict=True)
+    return torch.stack([balanced_basis(*pair, geometry.key_heads) for pair in pairs])
+
+
+def _with_doubt(weight: Tensor, distortion: Tensor, mean_weight: Tensor, mean_energy: Tensor) -> tuple[Tensor, Tensor]:
+    """A dropped row's distortion is its energy."""
+    energy = distortion[..., :1]
+    return weight + _DOUBT * mean_weight, distortion * (1 + _DOUBT * mean_energy / energy.clamp(min=1e-100))
+
+
+def measure(prefills: Prefills, with_basis: bool) -> dict[str, Any]:
+    """The fields of a `Statistics`."""
+    shape, (samples, length) = prefills.shape, prefills.token_ids.shape
+    sensitivity, bases = head_sensitivity(prefills), None
+    if with_basis and shape.geometry.gate == "gdn" and samples > 1:
+        bases = _shape_bases(prefills.part(slice(samples // 2), states=32 * (samples // 2)), sensitivity)
+        prefills = prefills.part(slice(samples // 2, None))
+    errors, errors_in_basis = (RowErrors(prefills, "readout", READOUT_WIDTHS) for _ in range(2))
+    log_retention, erasure, sharers = prefills.zeros(), prefills.zeros(), shape.row_shape[1] // shape.geometry.key_heads
+
+    def visit(trace: Trace) -> None:
+        errors.add(trace)
+        if bases is not None and trace.states:
+            matrices = bases[trace.layer].to(trace.states[0]).repeat_interleave(sharers, dim=0)
+            errors_in_basis.add(trace._replace(states=[matrices @ state for state in trace.states]))
+        beta = trace.beta.float()
+        log_retention[trace.layer] += trace.log_decay.float().mean(0).cpu()
+        erasure[trace.layer] += (beta * (2 - beta)).mean(0).cpu() / shape.geometry.key_dim
+
+    read = _run(prefills, "row weights and distortion", visit, moments=bases is not None)
+    weight, distortion = read if bases is None else read.diagonal(dim1=-2, dim2=-1).double(), errors.mean()
+    mean_weight, mean_energy = weight.mean(-1, keepdim=True), distortion[..., :1].mean(-2, keepdim=True)
+    weight, distortion = _with_doubt(weight, distortion, mean_weight, mean_energy)
+
+    taken = {}
+    for layer, (matrices, errors_there) in enumerate(
+        () if bases is None else zip(bases, errors_in_basis.mean(), strict=True)
+    ):
+        inverse = matrices.double().inverse().repeat_interleave(sharers, dim=0)
+        weight_there = (inverse * (read[layer].double() @ inverse)).sum(-2)
+        there = _with_doubt(
+            weight_there, errors_there, mean_weight[layer] * inverse.square().sum(-2), mean_energy[layer]
+        )
+        plain, changed = (
+            error_at((sensitivity[layer] * weights)[..., None] * distortions, _JUDGED_BITS)
+            for weights, distortions in ((weight[layer], distortion[layer]), there)
+        )
+        if plain > _LEAST_GAIN * changed:
+            taken[shape.layers[layer]], (weight[layer], distortion[layer]) = matrices, there
+
+    # A head that is written gently and hardly decays keeps an error for longer than the probes could follow it. Its
+    # updates are also the ones that fall under one level and are lost, unless its rows are wide.
+    log_retention, erasure = (prefills.team.total(x) / len(prefills.token_ids) for x in (log_retention, erasure))
+    beyond = (1 / (erasure - 2 * log_retention).clamp(min=1 / _HORIZON) / length).clamp(min=1)
     return {
-        "impact": (prefills.team.total(weight) / samples).clamp(1e-30, 1e30).float(),
-        "lifetime": lifetime(prefills.team.total(log_retention) / samples),
-        "distortion": errors.mean(),
+        "impact": (weight * sensitivity * beyond).clamp(1e-30, 1e30).float(),
+        "lifetime": lifetime(log_retention),
+        "distortion": distortion,
         "pivot_rows": prefills.zeros().bool(),
+        "widths": READOUT_WIDTHS,
+        "basis": taken,
     }
-
-
-def row_weights(traces: Sequence[Trace], signs: Tensor) -> Tensor:
-    """`[layers, Hv, K]`: the mean of `λ²` over positions and over the `[T, probes]` sign probes `ξ`, where
-
-        λ ← Aₜᵀ (λ + ξₜ qₜ / rms(yₜ))
-
-    runs backwards in time. An RMSNorm follows each head, so only error relative to the output counts.
-
-    A head whose outputs lie under the norm's epsilon comes out of it small, and the model has learned to amplify it
-    later. Each head is therefore weighed as if the norm had brought its mean square to 1.
-    """
-    length, heads = traces[0].beta.shape[:2]
-    key_heads, key_dim = traces[0].key.shape[1:]
-    signs = signs.to(traces[0].key.device)[..., None]
-    adjoint = signs.new_zeros(len(traces), heads, signs.shape[1], key_dim)
-    total = torch.zeros_like(adjoint)
-    for start in reversed(range(0, length, _BLOCK)):
-        query, key, log_decay, beta, output = (
-            torch.stack([getattr(trace, name)[start : start + _BLOCK] for trace in traces], 1).float()[..., None, :]
-            for name in ("query", "key", "log_decay", "beta", "output")
-        )
-        query, key = (traces[0].as_used(x).repeat_interleave(heads // key_heads, dim=2) for x in (query, key))
-        query = query * (key_dim * (output.square().mean(-1, keepdim=True) + _RMS_EPS)).rsqrt()
-        steps = zip(signs[start : start + _BLOCK], query, key.mT, -beta * key, log_decay.exp(), strict=True)
-        for sign, probe, column, erased, decay in reversed(list(steps)):
-            adjoint.addcmul_(sign, probe)
-            adjoint.addcmul_(adjoint @ column, erased).mul_(decay)
-            total.addcmul_(adjoint, adjoint)
-    power = torch.stack([trace.output.float().square().mean(-1, keepdim=True) for trace in traces])
-    return total.mean(-2) / length / (power / (power + _RMS_EPS)).mean(1).clamp(min=1e-6)
-
-
-def _spare_steps(shape: StateShape, bits: float, window: int) -> int:
-    """How many times the budget lets a row grow by 2 bits. Negative if it cannot be met."""
-    spare = math.floor(bits * shape.values / 8) - least_nbytes(shape, window)
-    step_nbytes = 2 * shape.geometry.bit_nbytes
-    padding = len(shape.layers) * (step_nbytes % 4)  # A page is rounded up to 4 bytes.
-    return spare if spare < 0 else max(spare - padding, 0) // step_nbytes
-
-
-def check_budget(shape: StateShape, bits: float, window: int | None) -> None:
-    if not isinstance(bits, int | float | np.number) or not MIN_BITS <= bits <= MAX_BITS:
-        raise ValueError(f"A budget of {bits!r} bits cannot be met. bits must be from {MIN_BITS} to {MAX_BITS}.")
-    if _spare_steps(shape, bits, 1 if window is None else window) < 0:
-        least = math.ceil(800 * least_nbytes(shape, window or 1) / shape.values) / 100
-        raise ValueError(
-            f"A budget of {bits} bits cannot be met: with a window of {window or 1}, 2-bit codes and their scales "
-            f"already take {least} bits a value. Raise bits{', or shorten the window' if (window or 1) > 1 else ''}."
-        )
-
-
-def _candidate_windows(shape: StateShape, bits: float) -> tuple[int, ...]:
-    cheap = 8 * (least_nbytes(shape, 2) - least_nbytes(shape, 1)) <= _CHEAP_WINDOW_BITS * shape.values
-    return WINDOWS[1:] if cheap and _spare_steps(shape, bits, 2) >= 0 else WINDOWS
-
-
-def allocate(
-    shape: StateShape, bits: float, window: int | None, impact: Tensor, distortion: Tensor
-) -> tuple[Tensor, int]:
-    """Each row's width, and the window. A longer one leaves fewer bits for codes, but rounds them less often.
-
-    `shape` is the part of the state that must meet the budget by itself: all of it, or one share of one layer.
-    """
-    costs = (impact[..., None] * distortion).flatten(0, 2)
-    options = []
-    for size in _candidate_windows(shape, bits) if window is None else (window,):
-        if (steps := _spare_steps(shape, bits, size)) >= 0:
-            choices = torch.cat([allocate_by_multiplier(part, steps) for part in costs.split(shape.rows)])
-            error = float(costs.gather(1, choices[:, None]).sum())
-            options.append((error / (size if size > 1 else _WINDOWLESS_GAIN), size, choices))
-    _, window, choices = min(options, key=lambda option: option[:2])
-    return (WIDTHS[0] + 2 * choices).view(impact.shape), window

@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,15 @@ import torch
 from torch import Tensor
 
 from hf_stepquant_kernels import METHODS, WIDTHS
+from hf_stepquant_kernels.basis import with_inverse
 
-from ..plan import QuantPlan
+from ..plan import QuantPlan, read_bases
 from ..shape import StateShape
 from ..tensor_file import TensorFile
-from . import paper, readout
+from . import paper
+from . import widths as readout
 
-STATISTICS_FILE = TensorFile("statistics", version=1)
+STATISTICS_FILE = TensorFile("statistics", version=2)
 _MOST_PROCESSES = 8  # The GPUs of one node.
 _DTYPES = {"impact": torch.float32, "lifetime": torch.float64, "distortion": torch.float64, "pivot_rows": torch.bool}
 
@@ -30,8 +32,9 @@ class Statistics:
     Attributes:
         impact: `[delta-rule layers, value heads, key dim]`, as in a plan.
         lifetime: For each row, the tokens over which its gate keeps an error.
-        distortion: Each row's mean squared error at 2, 4, 6 and 8 bits, on a last axis.
+        distortion: Each row's mean squared error at each of `widths`, on a last axis.
         pivot_rows: The rows that the paper's method keeps in FP16 in a KDA model.
+        basis: The key basis of each layer that has one. That layer's rows were measured in it.
     """
 
     shape: StateShape
@@ -41,6 +44,8 @@ class Statistics:
     lifetime: Tensor
     distortion: Tensor
     pivot_rows: Tensor
+    widths: tuple[int, ...] = WIDTHS
+    basis: dict[int, Tensor] = field(default_factory=dict)
 
     def plan(
         self,
@@ -53,26 +58,42 @@ class Statistics:
         """The plan that `calibrate` gives for these arguments."""
         shape, pivots = self.shape, self.settings["pivots"]
         part = budgeted_part(shape, self.method, equal_layers, tensor_parallel)
-        check_budget(part, self.method, bits, window, pivots)
         if self.method == "paper":
+            paper.check_budget(shape, bits, window, pivots)
             widths = paper.allocate(
                 shape, int(bits), pivots, self.impact, self.lifetime, self.distortion, self.pivot_rows
             )
-            window = 1
+            window, update_bits = 1, 8
         else:
-            widths, window = readout.allocate(part, bits, window, self.impact, self.distortion)
+            readout.check_budget(part, bits, window, self.widths[0])
+            costs = self.impact[..., None] * self.distortion
+            _, window, update_bits, widths = readout.allocate(part, bits, window, costs, self.widths, self.lifetime)
         settings = {**self.settings, "bits": float(bits)}
         if equal_layers:
             settings |= {"equal_layers": True, "tensor_parallel": shape.geometry.key_heads // part.geometry.key_heads}
-        profile = torch.stack([self.lifetime, self.distortion[..., WIDTHS.index(4)]]).clamp(max=1e30).float()
+        profile = torch.stack([self.lifetime, self.distortion[..., self.widths.index(4)]]).clamp(max=1e30).float()
         return QuantPlan.build(
-            shape, widths, self.impact, method=self.method, window=window, calibration=settings, profile=profile
+            shape,
+            widths,
+            self.impact,
+            method=self.method,
+            window=window,
+            update_bits=update_bits,
+            basis=self.basis,
+            calibration=settings,
+            profile=profile,
         )
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> Path:
         """Write `stepquant/statistics.safetensors` under `folder`, and return its path."""
         metadata = {**self.shape.to_metadata(), "method": self.method, "calibration": json.dumps(self.settings)}
-        return STATISTICS_FILE.write(folder, {name: getattr(self, name) for name in _DTYPES}, metadata)
+        metadata |= {"widths": json.dumps(self.widths), "basis_layers": json.dumps(list(self.basis))}
+        tensors = {name: getattr(self, name) for name in _DTYPES}
+        tensors |= {
+            f"layers.{index}.basis": matrices.clone(memory_format=torch.contiguous_format)
+            for index, matrices in self.basis.items()
+        }
+        return STATISTICS_FILE.write(folder, tensors, metadata)
 
     @classmethod
     def from_pretrained(cls, source: str | os.PathLike[str], **hub_options: Any) -> "Statistics":
@@ -84,11 +105,17 @@ class Statistics:
         shape, settings = StateShape.from_metadata(metadata), dict(json.loads(metadata["calibration"]))
         pivot_count(shape, metadata["method"], settings["pivots"])
         tensors = {name: get_tensor(name) for name in _DTYPES}
+        widths = tuple(json.loads(metadata["widths"])) if "widths" in metadata else WIDTHS
+        if widths not in (WIDTHS, readout.READOUT_WIDTHS if metadata["method"] == "readout" else WIDTHS):
+            raise ValueError(f"the {metadata['method']} method does not measure the widths {widths}")
+        basis = read_bases(get_tensor, metadata, shape)
+        for matrices in basis.values():
+            with_inverse(matrices, shape.geometry)
         for name, tensor in tensors.items():
-            wanted = (*shape.row_shape, len(WIDTHS)) if name == "distortion" else shape.row_shape
+            wanted = (*shape.row_shape, len(widths)) if name == "distortion" else shape.row_shape
             if tensor.shape != wanted or tensor.dtype != _DTYPES[name] or not tensor.isfinite().all():
                 raise ValueError(f"{name} must be finite {_DTYPES[name]} of shape {wanted}")
-        return cls(shape, metadata["method"], settings, **tensors)
+        return cls(shape, metadata["method"], settings, **tensors, widths=tuple(map(int, widths)), basis=basis)
 
 
 def pivot_count(shape: StateShape, method: str, pivots: int | None) -> int:

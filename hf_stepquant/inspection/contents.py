@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from hf_stepquant_kernels import PIVOT, WIDTHS
+from hf_stepquant_kernels import STORED_WIDTHS
 
 from ..calibration.synthetic import synthetic_statistics
 from ..plan import QuantPlan
@@ -16,7 +16,7 @@ def describe_plan(plan: QuantPlan) -> dict[str, Any]:
     layers = []
     for index, layout in plan._layouts.items():
         parts.update(layout.nbytes_by_part())
-        rows = {str(width): int((layout.bits == width).sum()) for width in (*WIDTHS, PIVOT)}
+        rows = {str(width): int((layout.bits == width).sum()) for width in sorted(STORED_WIDTHS)}
         mean_width = float(layout.bits.float().mean())
         layers.append({"layer": index, "rows": rows, "mean_width": mean_width, "nbytes": layout.spec.page_nbytes})
     return {
@@ -24,8 +24,10 @@ def describe_plan(plan: QuantPlan) -> dict[str, Any]:
         "geometry": f"{len(layers)} layers of {plan.shape.geometry}",
         "method": plan.method,
         "window": plan.window,
+        "update_bits": plan.update_bits,
         "bits_per_value": plan.bits_per_value,
         "nbytes": plan.nbytes_per_request,
+        "shared_nbytes": plan.shared_nbytes,
         "fp32_nbytes": 4 * plan.shape.values,
         "times_smaller": 32 / plan.bits_per_value,
         "parts": dict(parts),
@@ -37,4 +39,4 @@ def describe_plan(plan: QuantPlan) -> dict[str, Any]:
 
 def estimate_plan(config: Any, bits: float = 6, method: str = "readout") -> QuantPlan:
     """A plan of about the size that calibration would give. Its widths are random, so use it only for sizes."""
-    return synthetic_statistics(state_shape(config), method).plan(bits)
+    return synthetic_statistics(state_shape(config), method, basis=True).plan(bits)

@@ -31,13 +31,13 @@ def plan_memory(
     held = footprint(config, dtype, context)
     weights = held.weights if weights_nbytes is None else weights_nbytes
 
-    def with_state(state: int) -> dict[str, Any]:
+    def with_state(state: int, basis: int = 0) -> dict[str, Any]:
         each = {"attention": held.attention, "convolution": held.convolution, "state": state}
-        parts = {"weights": weights, **{name: requests * nbytes for name, nbytes in each.items()}}
-        fit = max(gpu_nbytes - weights, 0) // sum(each.values())
+        parts = {"weights": weights, "basis": basis, **{name: requests * nbytes for name, nbytes in each.items()}}
+        fit = max(gpu_nbytes - weights - basis, 0) // sum(each.values())
         return {**parts, "total": sum(parts.values()), "per_request": sum(each.values()), "requests_that_fit": fit}
 
-    fp32, packed = with_state(4 * plan.shape.values), with_state(plan.nbytes_per_request)
+    fp32, packed = with_state(4 * plan.shape.values), with_state(plan.nbytes_per_request, plan.shared_nbytes)
     attention_dominates = fp32["attention"] > fp32["state"]
     larger, part = ("attention", "attention cache, not the state,") if attention_dominates else ("state", "FP32 state")
     notes = [

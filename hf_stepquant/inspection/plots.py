@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_stepquant_kernels import PIVOT, WIDTHS
+from hf_stepquant_kernels import PIVOT, STORED_WIDTHS
 
 from ..figures import new_axes, save_figure
 from ..plan import QuantPlan
 
-_COLOURS = dict(zip((*WIDTHS, PIVOT), ("#fde725", "#5ec962", "#21918c", "#3b528b", "#d55e00"), strict=True))
+_PALETTE = "#dddddd", "#fde725", "#5ec962", "#21918c", "#3b528b", "#440154", "#d55e00"
+_COLOURS = dict(zip(sorted(STORED_WIDTHS), _PALETTE, strict=True))
 _NAMES = {width: "FP16" if width == PIVOT else f"{width} bits" for width in _COLOURS}
 _MAX_POINTS = 20_000
 

@@ -4,11 +4,12 @@ A packed state takes the packed path. So does a prompt that is about to be packe
 untouched, unless calibration is listening.
 """
 
+import contextlib
 import contextvars
 import functools
 import importlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -60,6 +61,16 @@ def intercept(family: str) -> None:
                 wrap(type(function), "forward", _around_forward)
             else:
                 wrap(module, name, _around_function)
+
+
+@contextlib.contextmanager
+def listening(shape: StateShape, listen: Callable[..., Any]) -> Iterator[None]:
+    intercept(shape.model_type)
+    reset = listener.set(listen)
+    try:
+        yield
+    finally:
+        listener.reset(reset)
 
 
 def _around_convolution(stock: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:

@@ -16,7 +16,7 @@ from transformers import (
 
 from .calling import cache_argument
 from .families import state_shape
-from .recurrence import intercept, listener
+from .recurrence import listening
 
 
 class Footprint(NamedTuple):
@@ -44,19 +44,14 @@ def _skip_recurrence(stock: Callable[..., Any], query: Tensor, key: Tensor, valu
 
 def footprint(config: Any, dtype: torch.dtype, context: int) -> Footprint:
     shape = state_shape(config)
-    intercept(shape.model_type)
     # Sparse attention selects tokens by their values, which meta tensors lack. It caches them all either way.
     select_all = fx_config.patch(meta_nonzero_assume_all_nonzero=True)  # type: ignore[attr-defined]  # Added at import.
-    reset = listener.set(_skip_recurrence)
-    try:
-        with torch.device("meta"), torch.no_grad(), select_all:
-            options = {"dtype": dtype, "experts_implementation": "batched_mm"}
-            model = auto_class(config).from_config(copy.deepcopy(config), **options).eval()
-            cache = DynamicCache(config=model.config)
-            token_ids = torch.zeros(1, context, dtype=torch.long)
-            model.base_model(input_ids=token_ids, use_cache=True, **{cache_argument(model): cache})
-    finally:
-        listener.reset(reset)
+    with torch.device("meta"), torch.no_grad(), select_all, listening(shape, _skip_recurrence):
+        options = {"dtype": dtype, "experts_implementation": "batched_mm"}
+        model = auto_class(config).from_config(copy.deepcopy(config), **options).eval()
+        cache = DynamicCache(config=model.config)
+        token_ids = torch.zeros(1, context, dtype=torch.long)
+        model.base_model(input_ids=token_ids, use_cache=True, **{cache_argument(model): cache})
     convolution = sum(_nbytes(vars(cache.layers[index])) for index in shape.layers)
     everything = sum(_nbytes(vars(layer)) for layer in cache.layers)
     return Footprint(sum(weight.nbytes for weight in model.parameters()), everything - convolution, convolution)

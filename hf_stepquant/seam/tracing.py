@@ -11,7 +11,7 @@ from hf_stepquant_kernels import normalize
 
 from ..shape import StateShape
 from .calling import evaluating, input_device
-from .recurrence import intercept, listener
+from .recurrence import listening
 from .sharding import gather_heads, head_share
 
 
@@ -71,13 +71,8 @@ def trace_layers(
         visited += 1
         return mine, None
 
-    intercept(shape.model_type)
-    reset = listener.set(listen)
-    try:
-        with evaluating(model):
-            model.base_model(input_ids=token_ids[None].to(input_device(model)), use_cache=False)
-    finally:
-        listener.reset(reset)
+    with evaluating(model), listening(shape, listen):
+        model.base_model(input_ids=token_ids[None].to(input_device(model)), use_cache=False)
     if visited != len(shape.layers):
         raise RuntimeError(
             f"Only {visited} of the model's {len(shape.layers)} delta-rule layers called transformers' own recurrence. "

@@ -10,6 +10,7 @@ from transformers.utils import cached_file
 
 import hf_stepquant as sq
 from hf_stepquant.calibration.synthetic import synthetic_statistics
+from hf_stepquant.calibration.widths import READOUT_WIDTHS
 from hf_stepquant.inspection import describe_plan, estimate_plan, plan_memory, plot_plan
 from hf_stepquant.seam import marked_digest
 from hf_stepquant_vllm.capacity import Engine, predict_capacity
@@ -20,6 +21,7 @@ from .reporting import Report, size, table
 
 _MEMORY_ROWS = {
     "weights": "Weights",
+    "basis": "Key bases",
     "attention": "Attention cache",
     "convolution": "Convolution states",
     "state": "Recurrent state",
@@ -34,7 +36,9 @@ def _is_model(source: Source) -> bool:
 
 
 def _engine(memory: Report, settings: dict[str, Any]) -> Engine:
-    pool = memory["gpu_nbytes"] - memory["packed"]["weights"] // settings["tensor_parallel"]
+    pool = (
+        memory["gpu_nbytes"] - (memory["packed"]["weights"] + memory["packed"]["basis"]) // settings["tensor_parallel"]
+    )
     return Engine(max(int(pool), 0), memory["context"], getattr(torch, memory["dtype"]), **settings)
 
 
@@ -80,6 +84,8 @@ def summary(plan: Report) -> str:
         f"Method {plan['method']}, window {plan['window']}, {plan['bits_per_value']:.2f} bits a value\n"
         f"A request's state: {size(plan['nbytes'])}, {plan['times_smaller']:.2f}× smaller than the "
         f"{size(plan['fp32_nbytes'])} of FP32"
+        + f"\nKey bases, held once for all requests: {size(plan['shared_nbytes'])}"
+        * bool(plan["shared_nbytes"])
     )
 
 
@@ -110,7 +116,7 @@ def show(console: Console, report: Report) -> None:
             [str(layer["layer"]), *(f"{rows:,}" for rows in layer["rows"].values()), f"{layer['mean_width']:.2f}"]
             for layer in plan["layers"]
         )
-        headings = ("Layer", "2 bits", "4 bits", "6 bits", "8 bits", "FP16", "Mean")
+        headings = ("Layer", *(f"{width} bits" for width in READOUT_WIDTHS), "FP16", "Mean")
         console.print("", table("Key rows of each width", headings, layers))
     if memory is not None:
         both = memory["fp32"], memory["packed"]

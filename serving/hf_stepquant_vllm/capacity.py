@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hf_stepquant import QuantPlan
-from hf_stepquant.calibration.readout import MAX_BITS, MIN_BITS
+from hf_stepquant.calibration.widths import MAX_BITS, MIN_BITS
 from hf_stepquant_kernels.geometry import round_up
 
 from .frame import Frame

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from hf_stepquant.budget import least_nbytes, uncalibrated_plan
 from hf_stepquant.calibration import paper
-from hf_stepquant.calibration.allocation import allocate_by_multiplier, allocate_exactly
+from hf_stepquant.calibration.allocation import Multiplier, allocate_by_multiplier, allocate_exactly
 from hf_stepquant.calibration.synthetic import synthetic_statistics
 from hf_stepquant.shape import StateShape
 from hf_stepquant_kernels import PIVOT, Geometry
@@ -64,6 +64,21 @@ def test_the_multiplier_is_optimal_when_each_step_gains_less_than_the_last(probl
     assert total(costs, allocate_by_multiplier(costs, steps)) == pytest.approx(total(costs, brute_force(costs, steps)))
 
 
+@given(problems())
+def test_choices_of_uneven_size_never_pass_the_budget_and_leave_no_step_that_fits(problem):
+    costs, steps = problem
+    sizes = torch.tensor([0, 1, 3, 4][: costs.shape[1]])
+    choices = Multiplier(costs, sizes.tolist()).spend(steps)
+    left = steps - sizes[choices].sum()
+    assert left >= 0
+    assert all(sizes[choice + 1] - sizes[choice] > left for choice in choices if choice + 1 < len(sizes))
+
+
+def test_updates_wait_in_fp16_only_where_the_codes_are_finer_than_int8():
+    statistics = synthetic_statistics(StateShape("test", (0,), Geometry("gdn", 4, 4, 128, 128)), "readout")
+    assert [statistics.plan(bits).update_bits for bits in (4, 6, 12)] == [8, 8, 16]
+
+
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize(("bits", "widths"), [(4, [2, 4, 6, 8]), (6, [4, 6, 8])])
 def test_a_gdn_plan_equals_brute_force_around_its_pivot(seed, bits, widths):
@@ -87,12 +102,12 @@ def test_no_paper_plan_passes_its_budget(shape, bits, seed):
     assert set(widths.unique().tolist()) <= {*paper.CHOICES[bits], PIVOT}
 
 
-@given(shapes(), st.floats(3, 10), st.one_of(st.none(), st.integers(1, 8)), st.integers(0, 99))
+@given(shapes(), st.floats(2, 12), st.one_of(st.none(), st.integers(1, 8)), st.integers(0, 99))
 def test_a_readout_plan_lands_just_under_its_ceiling(shape, bits, window, seed):
-    assume(8 * least_nbytes(shape, window or 1) <= bits * shape.values and shape.rows >= 64 * len(shape.layers))
+    assume(8 * least_nbytes(shape, window or 1, width=1) <= bits * shape.values and shape.rows >= 64 * len(shape.layers))
     plan = synthetic_statistics(shape, "readout", seed).plan(bits, window=window)
     assert plan.bits_per_value <= bits
-    assert plan.bits_per_value > bits - 0.05 or (widths_of(plan) == 8).all()
+    assert plan.bits_per_value > bits - 0.05
     assert window in (None, plan.window)
 
 
@@ -136,7 +151,7 @@ def test_sizes_at_the_geometry_of_kimi_linear(bits, expected):
 
 def test_the_window_shrinks_with_the_budget_and_with_the_heads():
     statistics = synthetic_statistics(StateShape("test", (0,), Geometry("gdn", 12, 4, 128, 128)), "readout")
-    assert statistics.plan(3).window < statistics.plan(6).window
+    assert statistics.plan(2).window < statistics.plan(6).window
     small = StateShape("test", (0,), Geometry("kda", 2, 2, 32, 32))
     assert uncalibrated_plan(small).window < uncalibrated_plan(KIMI_48B).window == 8
 
@@ -144,9 +159,9 @@ def test_the_window_shrinks_with_the_budget_and_with_the_heads():
 @pytest.mark.parametrize("heads", [1, 2, 3, 4])
 def test_full_size_heads_keep_a_window_at_the_smallest_budget(heads):
     shape = StateShape("test", (0,), Geometry("kda", heads, heads, 128, 128))
-    assert all(synthetic_statistics(shape, "readout", seed).plan(3).window > 1 for seed in range(4))
+    assert all(synthetic_statistics(shape, "readout", seed).plan(2).window > 1 for seed in range(4))
 
 
 def test_small_heads_go_without_a_window_that_does_not_fit():
-    shape = StateShape("test", (0,), Geometry("kda", 2, 2, 64, 64))
-    assert synthetic_statistics(shape, "readout").plan(3).window == 1
+    shape = StateShape("test", (0,), Geometry("kda", 2, 2, 32, 32))
+    assert synthetic_statistics(shape, "readout").plan(2).window == 1

@@ -9,9 +9,9 @@ import torch
 from transformers import DynamicCache
 
 import hf_stepquant as sq
-from hf_stepquant.calibration import paper, prefill, readout
+from hf_stepquant.calibration import adjoint, paper, prefill, readout
 from hf_stepquant.seam import state_shape, trace_layers
-from hf_stepquant_kernels import PIVOT, WIDTHS, build_layout, normalize, round_trip
+from hf_stepquant_kernels import PIVOT, build_layout, normalize, round_trip
 
 from ..helpers import forward
 from ..models.tiny import random_ids, tiny_model
@@ -68,10 +68,11 @@ def test_lifetime_is_finite_at_both_extremes():
 def test_distortion_is_the_mean_error_of_the_fit_with_pivot_rows_left_out(model, method):
     token_ids, geometry = random_ids(1, 20), state_shape(model.config).geometry
     pivots = 3 if (method, geometry.gate) == ("paper", "kda") else None
-    statistics = sq.collect_statistics(model, token_ids, method=method, pivots=pivots)
+    with mock.patch.object(readout, "_DOUBT", 0):
+        statistics = sq.collect_statistics(model, token_ids, method=method, pivots=pivots)
     assert statistics.pivot_rows.sum() == (pivots or 0)
     states = torch.cat(traces_of(model, token_ids[0], stops=[5, 10, 15, 20])[0].states)
-    for position, width in enumerate(WIDTHS):
+    for position, width in enumerate(statistics.widths):
         bits = torch.where(statistics.pivot_rows[0], PIVOT, width)
         stored = round_trip(states, build_layout(geometry, bits, statistics.impact[0], method=method))
         expected = (stored - states).square().mean((0, 3)).double()
@@ -83,7 +84,7 @@ def test_probes_estimate_each_rows_exact_effect_on_later_outputs(model):
     signs = torch.ones(1, 1)
     for _ in range(6):  # With orthogonal probes, as many as there are tokens, the estimate is exact.
         signs = torch.kron(signs, torch.tensor([[1.0, 1], [1, -1]]))
-    for trace, weights in zip(traces, readout.row_weights(traces, signs), strict=True):
+    for trace, weights in zip(traces, adjoint.row_weights(traces, signs), strict=True):
         query, transition = queries_and_transitions(trace)
         power = trace.output.square().mean(-1)[..., None, None]
         gram, total = 0, 0
@@ -91,6 +92,13 @@ def test_probes_estimate_each_rows_exact_effect_on_later_outputs(model):
             gram = transition[t].mT @ (gram + query[t] @ query[t].mT / (power[t] + 1e-6)) @ transition[t]
             total += gram.diagonal(dim1=1, dim2=2) / 64
         torch.testing.assert_close(weights, total / (power / (power + 1e-6)).mean(0)[..., 0], rtol=1e-4, atol=0)
+
+
+def test_the_second_moments_have_the_row_weights_on_their_diagonal(model):
+    traces, signs = traces_of(model, random_ids(1, 40)[0]), torch.randn(40, 2).sign()
+    weights = adjoint.row_weights(traces, signs)
+    adjoint.row_weights(traces, signs, moments := weights.new_zeros(*weights.shape, weights.shape[-1]))
+    torch.testing.assert_close(moments.diagonal(dim1=-2, dim2=-1), weights, rtol=1e-4, atol=0)
 
 
 def test_row_weights_do_not_depend_on_how_layers_are_grouped(model):
@@ -125,9 +133,9 @@ def test_calibration_reads_whole_samples_and_keeps_no_state(model, method, capsy
     model.model.embed_tokens.register_forward_hook(lambda _, inputs, __: lengths.append(inputs[0].shape[1]))
     gc.collect()
     with mock.patch.object(prefill, "round_trip", watching):
-        sq.calibrate(model, random_ids(32, 16), method=method, pivots=0)
-    assert set(lengths) == {16}
-    assert len(states) == 64 * 2 * len(WIDTHS)
+        statistics = sq.collect_statistics(model, random_ids(32, 16), method=method, pivots=0, basis=False)
+    assert set(lengths) == ({16} if method == "paper" else {16, 64})  # The others are the random tokens.
+    assert len(states) == 64 * 2 * len(statistics.widths)
     assert most_alive <= 4  # The stops of one layer in one sample.
     assert "Calibrating" in capsys.readouterr().err
 

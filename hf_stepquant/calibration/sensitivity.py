@@ -1,0 +1,45 @@
+"""How much the model's predictions depend on each head, by one backward pass over each of some short segments."""
+
+import logging
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..seam import head_gradients
+from .prefill import Prefills
+
+logger = logging.getLogger("hf_stepquant")
+
+# The activations of 64 tokens come to under 2 GiB in a model of 27B parameters.
+_SEGMENTS, _LENGTH, _REPEATS = 16, 64, 4
+# Other text leans on other heads, so the measured differences are narrowed.
+_TRUST, _FLOOR = 0.75, 0.01
+
+
+def _segments(prefills: Prefills, index: int) -> Iterator[Tensor]:
+    """Some of the text, and then random tokens that repeat. Those depend on early layers up to ten times as much."""
+    samples, length = prefills.token_ids.shape
+    generator = np.random.default_rng([prefills.seed, index])
+    start = generator.integers(max(length - _LENGTH, 0) + 1)
+    yield prefills.token_ids[index % samples, start : start + _LENGTH]
+    drawn = generator.integers(int(prefills.token_ids.max()) + 1, size=_LENGTH // _REPEATS)
+    yield torch.from_numpy(drawn).repeat(_REPEATS)
+
+
+def head_sensitivity(prefills: Prefills) -> Tensor:
+    """`[layers, Hv, 1]`, of mean 1: the KL that a relative error in a head's output causes."""
+    team, mine = prefills.team, torch.zeros(2, *prefills.shape.row_shape[:2], dtype=torch.float64, device="cpu")
+    try:
+        for index in range(team.rank, _SEGMENTS, team.size):
+            for kind, segment in enumerate(_segments(prefills, index)):
+                draws = torch.from_numpy(np.random.default_rng([prefills.seed, index, kind]).random(len(segment)))
+                mine[kind] += head_gradients(prefills.model, prefills.shape, segment, draws)
+    except RuntimeError as error:  # Some quantised weights have no backward pass.
+        logger.warning("All heads count alike in this plan, since gradients cannot be taken: %s", error)
+        mine[:] = torch.nan
+    total = team.total(mine)
+    shares = (total / total.mean((1, 2), keepdim=True)).mean(0)
+    shares = (shares + _FLOOR) ** _TRUST if shares.isfinite().all() else torch.ones_like(shares)
+    return (shares / shares.mean())[..., None]

@@ -1,0 +1,82 @@
+"""The readout method's allocation: a width for each row, and a window, within a budget of bytes."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hf_stepquant_kernels import UPDATE_BITS
+
+from ..budget import least_nbytes
+from ..shape import StateShape
+from .allocation import Multiplier
+
+MIN_BITS, MAX_BITS = 2, 12
+READOUT_WIDTHS = (0, 2, 4, 6, 8, 12)
+WINDOWS = (1, 2, 3, 4, 6, 8, 12, 16)
+# A page with no window flushes at every token and loses slow decays. It must halve the error to be chosen.
+_WINDOWLESS_PENALTY = 2
+# A dropped row loses the same thing at every flush. Without a basis, that costs about twice what as much noise does.
+_DROP_PENALTY = {"gdn": 1, "kda": 2}
+# The squared relative error that int8 updates leave in the output of a head that retains them, as measured on the demo
+# models. It makes FP16 updates pay from about 7 bits in GDN and 9 in KDA.
+_INT8_UPDATE_ERROR = 1e-5
+
+
+class Allocation(NamedTuple):
+    error: float
+    window: int
+    update_bits: int
+    bits: Tensor
+
+
+def _spare_steps(shape: StateShape, bits: float, window: int, update_bits: int, narrowest: int) -> int:
+    """How many times the budget lets a row grow by 2 bits. Negative unless it leaves codes of 1 bit on average."""
+    budget, step_nbytes = math.floor(bits * shape.values / 8), 2 * shape.geometry.bit_nbytes
+    if budget < least_nbytes(shape, window, update_bits, max(narrowest, 1)):
+        return -1
+    padding = len(shape.layers) * (step_nbytes % 4)  # A page is rounded up to 4 bytes.
+    return max(budget - least_nbytes(shape, window, update_bits, narrowest) - padding, 0) // step_nbytes
+
+
+def check_budget(shape: StateShape, bits: float, window: int | None, narrowest: int = 0) -> None:
+    if not isinstance(bits, int | float | np.number) or not MIN_BITS <= bits <= MAX_BITS:
+        raise ValueError(f"A budget of {bits!r} bits cannot be met. bits must be from {MIN_BITS} to {MAX_BITS}.")
+    if _spare_steps(shape, bits, 1 if window is None else window, 8, narrowest) < 0:
+        least = math.ceil(800 * least_nbytes(shape, window or 1, 8, max(narrowest, 1)) / shape.values) / 100
+        raise ValueError(
+            f"A budget of {bits} bits cannot be met: with a window of {window or 1}, the narrowest codes and their "
+            f"scales take {least} bits a value. Raise bits{', or shorten the window' if (window or 1) > 1 else ''}."
+        )
+
+
+def error_at(costs: Tensor, bits: float) -> float:
+    """The least sum of `[..., READOUT_WIDTHS]` costs at a mean width."""
+    costs = costs.flatten(0, -2)
+    choices = Multiplier(costs, [width // 2 for width in READOUT_WIDTHS]).spend(int(len(costs) * bits / 2))
+    return float(costs.gather(1, choices[:, None]).sum())
+
+
+def allocate(
+    shape: StateShape, bits: float, window: int | None, costs: Tensor, widths: Sequence[int], lifetime: Tensor
+) -> Allocation:
+    """A longer window leaves fewer bits for codes, but rounds them less often. Wider updates cost bits too.
+
+    `costs` are `[layers, Hv, K, widths]`, and `shape` is the part of the state that must meet the budget by itself: all
+    of it, or one share of one layer.
+    """
+    table = torch.tensor(widths)
+    flat = (costs * torch.where(table == 0, _DROP_PENALTY[shape.geometry.gate], 1)).flatten(0, 2)
+    parts = [Multiplier(part, [(width - widths[0]) // 2 for width in widths]) for part in flat.split(shape.rows)]
+    update_error, options = _INT8_UPDATE_ERROR * float((1 - 1 / lifetime.clamp(min=1)).mean(-1).sum()), []
+    for size, update_bits in itertools.product(WINDOWS if window is None else (window,), UPDATE_BITS):
+        if (steps := _spare_steps(shape, bits, size, update_bits, widths[0])) >= 0:
+            choices = torch.cat([part.spend(steps) for part in parts])
+            error = float(flat.gather(1, choices[:, None]).sum()) * (1 / size if size > 1 else _WINDOWLESS_PENALTY)
+            error += update_error * (size > 1 and update_bits == 8)
+            options.append(Allocation(error, size, update_bits, table[choices].view(costs.shape[:3])))
+    return min(options, key=lambda option: option[:3])

@@ -1,0 +1,47 @@
+"""The gradient of a model's predictions with respect to the outputs of its delta-rule heads."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..shape import StateShape
+from .calling import evaluating, input_device
+from .recurrence import listening
+from .sharding import gather_heads, head_share
+
+RMS_EPS = 1e-6  # Of the norm that follows each head.
+
+
+def head_gradients(model: Any, shape: StateShape, token_ids: Tensor, draws: Tensor) -> Tensor:
+    """`[layers, Hv]`: the Fisher information of a relative error in each head's output, over `[T]` tokens.
+
+    `draws` are uniform numbers that pick each next token from the model's own prediction. No gradient passes through a
+    recurrence, which spares its memory and its backward kernel.
+    """
+    if any(weight.is_meta for weight in model.parameters()):
+        raise RuntimeError("the model is offloaded, and a backward pass would hold all of its weights at once")
+    outputs: list[Tensor] = []
+
+    def listen(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+        with torch.no_grad():
+            outputs.append(stock(*args, **kwargs)[0].detach().requires_grad_())
+        return outputs[-1], None
+
+    with evaluating(model), torch.inference_mode(False), torch.enable_grad(), listening(shape, listen):
+        result = model(input_ids=token_ids[None].to(input_device(model), copy=True), use_cache=False)
+        if getattr(result, "logits", None) is None or len(outputs) != len(shape.layers):
+            raise RuntimeError("the model does not predict tokens through all of its delta-rule layers")
+        log_probs = result.logits[0].float().log_softmax(-1)
+        labels = (log_probs.detach().exp().cumsum(-1)[:, :-1] < draws[:, None].to(log_probs)).sum(-1, keepdim=True)
+        gradients = torch.autograd.grad(log_probs.gather(1, labels).sum(), outputs)
+
+    def information(output: Tensor, gradient: Tensor) -> Tensor:
+        power = output[0].detach().float().square().mean(-1)
+        each = (gradient[0].float().square().mean(-1) * (power + RMS_EPS)).mean(0) * (power / (power + RMS_EPS)).mean(0)
+        return (
+            each if head_share(len(each), shape.geometry.value_heads)[1] == 1 else gather_heads(each, 0, model)
+        ).cpu()
+
+    return torch.stack(list(map(information, outputs, gradients)))

@@ -1,0 +1,72 @@
+"""What the readout method measures beyond single rows: the basis, each head's sensitivity, and gentle heads."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+import hf_stepquant as sq
+import hf_stepquant_kernels as kernels
+from hf_stepquant.calibration import readout
+from hf_stepquant.calibration.basis import balanced_basis
+from hf_stepquant.calibration.prefill import Prefills
+from hf_stepquant.calibration.sensitivity import head_sensitivity
+from hf_stepquant.seam import state_shape
+from hf_stepquant_kernels.dense import dense_step
+from hf_stepquant_kernels.selftest import random_basis, relative_error
+
+from ..models.tiny import random_ids, tiny_model
+
+
+def sensitivity_of(model):
+    return head_sensitivity(Prefills(model, state_shape(model.config), random_ids(2, 16), seed=0))[..., 0]
+
+
+def test_the_basis_makes_both_moments_diagonal():
+    held, read = (x @ x.mT for x in torch.randn(2, 1, 8, 64) * torch.logspace(0, 1, 8)[:, None])
+    with mock.patch("hf_stepquant.calibration.basis._RIDGE", 0):
+        basis = balanced_basis(held, read, key_heads=1).float()
+    for moments in (basis @ held @ basis.mT, basis.inverse().mT @ read @ basis.inverse()):
+        assert relative_error(moments, moments * torch.eye(8)) < 0.01  # The basis is FP16.
+
+
+def test_a_basis_that_does_not_pay_on_other_samples_is_not_taken():
+    model = tiny_model("qwen3_next")
+    useless = random_basis(state_shape(model.config).geometry).half()
+    with mock.patch.object(readout, "balanced_basis", return_value=useless):
+        assert sq.calibrate(model, random_ids(4, 32)).shared_nbytes == 0
+
+
+def test_a_head_whose_output_is_hardly_used_counts_for_little():
+    model = tiny_model("qwen3_next")
+    layer = model.model.layers[0].linear_attn
+    layer.out_proj.weight.data[:, : layer.head_v_dim] *= 0.01
+    with torch.inference_mode():
+        quiet, *others = sensitivity_of(model)[0]
+    assert quiet < min(others) / 10
+    assert all(weight.grad is None for weight in model.parameters())
+
+
+def test_weights_with_no_backward_pass_give_equal_heads_and_a_warning(caplog):
+    model = tiny_model("kimi_linear")
+    model.lm_head.register_forward_hook(lambda _, __, output: output.detach())
+    assert (sensitivity_of(model) == 1).all()
+    assert "All heads count alike" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_gentle_head_that_never_decays_keeps_its_updates():
+    """One of twelve heads has β = 0.001. At 8 bits its state is off by 0.6 after these 65,536 tokens."""
+    sizes = {"linear_num_key_heads": 6, "linear_num_value_heads": 6}
+    model = tiny_model("qwen3_5", **sizes, linear_key_head_dim=128, linear_value_head_dim=128)
+    first = model.model.layers[0].linear_attn
+    first.A_log.data[0] = -50
+    first.in_proj_b.register_forward_hook(lambda _, __, output: output.index_fill(-1, torch.tensor(0), -6.9))
+    layout = sq.calibrate(model, random_ids(2, 256), basis=False)._layout(0, torch.device("cpu"))
+
+    state = torch.zeros(1, 6, 128, 128)
+    pages, log_decay, beta = kernels.pack(state, layout, "cpu"), torch.zeros(1, 6), torch.full((1, 6), 1e-3)
+    for _ in range(65_536):
+        token = kernels.Token(*torch.randn(3, 1, 6, 128), log_decay, beta)
+        kernels.decode(pages, token, layout, "cpu"), dense_step(state, token, "cpu")
+    assert relative_error(kernels.unpack(pages, layout, "cpu")[0, 0], state[0, 0]) < 0.1
