@@ -1,17 +1,19 @@
 """Measure both methods against the FP32 state at equal bytes, and print a Markdown table.
 
-Each figure is the mean KL in nats a token over teacher-forced decode steps through the packed cache, on the start of
-one text. INT8 is simulated.
+Each figure is the mean KL in nats a token over teacher-forced decode steps on segments from the start of one text,
+or on random tokens that come four times. BF16 and INT8 are simulated.
 """
 
 import argparse
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_stepquant as sq
-from hf_stepquant.evaluation import decode, divergence, integer_cache
+from hf_stepquant.budget import uncalibrated_plan
+from hf_stepquant.evaluation.contenders import FP32, packed, paper_plan, plain_formats
+from hf_stepquant.evaluation.lockstep import score
 
 PROMPT_LENGTH = 64
 
@@ -21,40 +23,46 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("calibration", type=Path, help="text to calibrate on")
     parser.add_argument("texts", type=Path, nargs="+", help="texts to measure on")
-    parser.add_argument("--steps", type=int, default=3072)
+    parser.add_argument("--plans", nargs="*", default=[], help="saved plans to measure too")
+    parser.add_argument("--rows", type=int, default=4, help="segments of each text")
+    parser.add_argument("--length", type=int, default=1024, help="tokens in each")
     parser.add_argument("--num-samples", type=int, default=8)
     parser.add_argument("--seq-len", type=int, default=2048)
     args = parser.parse_args()
 
     model, tokenizer = AutoModelForCausalLM.from_pretrained(args.model), AutoTokenizer.from_pretrained(args.model)
     texts = [path.read_text("utf-8-sig") for path in args.texts]
-    token_ids = torch.tensor(tokenizer(texts, truncation=True, max_length=PROMPT_LENGTH + args.steps).input_ids)
-    if token_ids.shape[1] < PROMPT_LENGTH + args.steps:
-        parser.error(f"the texts are too short for {args.steps} steps")
+    token_ids = torch.tensor(tokenizer(texts, truncation=True, max_length=args.rows * args.length).input_ids)
+    drawn = torch.randint(len(tokenizer), (1, args.rows, args.length // 4), generator=torch.Generator().manual_seed(0))
+    token_ids = torch.cat([token_ids.unflatten(1, (args.rows, args.length)), drawn.repeat(1, 1, 4)])
     paper, readout = (
         sq.collect_statistics(
             model, args.calibration, method=method, num_samples=args.num_samples, seq_len=args.seq_len
         )
         for method in ("paper", "readout")
     )
-    plans: dict[str, sq.QuantPlan | None] = {"no plan": None}
+    contenders = [FP32, *plain_formats(paper.shape)[:2], packed("no plan", "plan", uncalibrated_plan(paper.shape))]
     for nominal in (6, 4):
-        plans[f"paper, nominal {nominal}"] = published = paper.plan(nominal)
-        plans[f"readout, the bytes of nominal {nominal}"] = readout.plan(published.bits_per_value)
-    plans.update({f"readout, {bits} bits": readout.plan(bits) for bits in (6, 4.6, 3.5)})
+        contenders.append(published := paper_plan(paper, nominal))
+        contenders.append(packed(f"readout, the bytes of nominal {nominal}", "readout", readout.plan(published.bits)))
+    contenders += [packed(f"readout, {bits} bits", "readout", readout.plan(bits)) for bits in (10, 8, 6, 5.5, 4, 3, 2)]
+    contenders += [packed(source, "plan", sq.QuantPlan.from_pretrained(source)) for source in args.plans]
+    divergences = score(
+        model, token_ids.flatten(0, 1), contenders, PROMPT_LENGTH, len(token_ids) * args.rows
+    ).divergences
 
-    exact = decode(model, token_ids, DynamicCache(config=model.config), PROMPT_LENGTH)
-
-    def report(name: str, bits: float, window: int, cache: object) -> None:
-        kl = divergence(exact, decode(model, token_ids, cache, PROMPT_LENGTH)).mean(1)
-        print(f"| {name} | {bits:.2f} | {window} | " + " | ".join(f"{value:.1e}" for value in kl) + " |", flush=True)
-
-    print("| State | Bits | Window | " + " | ".join(path.stem for path in args.texts) + " |")
-    print("|---" * (3 + len(texts)) + "|")
-    report("INT8", 8 + 16 / paper.shape.geometry.value_dim, 1, integer_cache(model.config, 8))
-    for name, plan in plans.items():
-        cache = sq.StepQuantRecurrentCache(model.config, plan)
-        report(name, cache.plan.bits_per_value, cache.plan.window, cache)
+    names = [*(path.stem for path in args.texts), "repeated"]
+    print("| State | Bits | Window | " + " | ".join(names) + " |\n" + "|---" * (3 + len(names)) + "|")
+    for contender, kl in list(zip(contenders, divergences.view(len(contenders), len(names), -1).mean(-1), strict=True))[
+        1:
+    ]:
+        cells = (
+            contender.name,
+            f"{contender.bits:.2f}",
+            getattr(contender.format, "window", 1),
+            *(f"{x:.2e}" for x in kl),
+        )
+        print("| " + " | ".join(map(str, cells)) + " |")
 
 
 if __name__ == "__main__":

@@ -1,15 +1,18 @@
 """Integration tests on the two trained models."""
 
+import dataclasses
+from unittest import mock
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import hf_stepquant as sq
-from hf_stepquant.evaluation import decode, divergence, integer_cache
-from hf_stepquant.seam import SimulatedCache
+from hf_stepquant.evaluation.baselines import round_rows
 from hf_stepquant_kernels.selftest import relative_error
 
 from .helpers import ASSETS, TRITON_DEVICE, generate
+from .plain_decoding import SimulatedCache, decode, divergence
 
 PROMPT_LENGTH = 64
 
@@ -34,7 +37,7 @@ class Demo:
         return divergence(self.exact, self.decode(sq.StepQuantRecurrentCache(self.model.config, plan))).mean()
 
     def loss(self, decoded):
-        return -decoded.log_probs[:, :-1].gather(2, self.token_ids[:, PROMPT_LENGTH + 1 :, None]).mean()
+        return -decoded[:, :-1].gather(2, self.token_ids[:, PROMPT_LENGTH + 1 :, None]).mean()
 
 
 @pytest.fixture(scope="module", params=["gdn", "kda"])
@@ -46,7 +49,7 @@ def test_the_model_is_small_trained_and_depends_on_its_state(demo):
     assert sum(path.stat().st_size for path in demo.folder.iterdir()) < 8e6
     assert (demo.paper.shape.geometry.key_dim, demo.paper.shape.geometry.value_dim) == (128, 128)
     assert demo.loss(demo.exact) < 3.5  # Guessing costs 7.6 nats.
-    stateless = demo.decode(SimulatedCache(demo.model.config, lambda state, _: torch.zeros_like(state)))
+    stateless = demo.decode(SimulatedCache(demo.model.config, lambda state: torch.zeros_like(state)))
     print(f"{demo.folder.name}: {demo.loss(demo.exact):.2f} nats a token, {demo.loss(stateless):.2f} with no state")
     assert demo.loss(stateless) - demo.loss(demo.exact) >= 0.3
 
@@ -60,7 +63,19 @@ def test_the_default_method_beats_the_papers_at_equal_bytes(demo, nominal, shrin
 
 
 def test_no_plan_at_all_beats_int8(demo):
-    assert demo.kl(None) < divergence(demo.exact, demo.decode(integer_cache(demo.model.config, 8))).mean()
+    int8 = SimulatedCache(demo.model.config, lambda state: round_rows(state, 8))
+    assert demo.kl(None) < divergence(demo.exact, demo.decode(int8)).mean()
+
+
+def test_the_measured_choices_beat_plans_without_them(demo):
+    """The first rival has the widths and weights that version 1 statistics had."""
+    with mock.patch("hf_stepquant.calibration.readout.head_sensitivity", return_value=torch.ones(3, 1, 1)):
+        plain = sq.collect_statistics(demo.model, ASSETS / "calibration.txt", basis=False, num_samples=4, seq_len=512)
+    plain = dataclasses.replace(plain, widths=(2, 4, 6, 8), distortion=plain.distortion[..., 1:5])
+    is_gdn = plain.shape.geometry.gate == "gdn"
+    assert bool(demo.readout.basis) == is_gdn
+    for bits, gain in {3: 3, 4: 1.7, 8: 3}.items() if is_gdn else {4: 1.15}.items():
+        assert gain * demo.kl(demo.readout.plan(bits)) < demo.kl(plain.plan(bits)), bits
 
 
 @pytest.mark.slow

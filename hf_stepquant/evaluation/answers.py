@@ -116,6 +116,8 @@ def compare_answers(
         fp32 = run("FP32", cache_implementation="dynamic", cache_config=None)
         packed = run("the plan", cache_implementation="stepquant", cache_config={"plan": plan})
     warnings = []
+    if not fp32["exact_match"]:
+        warnings.append("Even with an FP32 state no answer matches, so that figure says nothing about the plan.")
     if (growth := packed["mean_length"] / fp32["mean_length"]) > LONGER:
         warnings.append(f"Outputs are {growth - 1:.0%} longer with the plan, a sign of a damaged state. Try more bits.")
     if packed["at_limit"] or fp32["at_limit"]:

@@ -1,14 +1,10 @@
 """The plain formats that a plan is compared with, simulated on an FP32 state and rounded after every token."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from hf_stepquant_kernels import PIVOT
 from hf_stepquant_kernels.numerics import HALF_MAX, HALF_MIN
-
-from ..seam import SimulatedCache
 
 
 def _scale(x: Tensor) -> Tensor:
@@ -33,7 +29,3 @@ def round_mixed_rows(state: Tensor, widths: Tensor) -> Tensor:
     """`round_rows` at `[H, K]` widths, with FP16 pivots."""
     widths = widths.to(state.device)[..., None]
     return torch.where(widths == PIVOT, state.clamp(-HALF_MAX, HALF_MAX).half().float(), round_rows(state, widths))
-
-
-def integer_cache(config: Any, bits: int) -> SimulatedCache:
-    return SimulatedCache(config, lambda state, _: round_rows(state, bits))

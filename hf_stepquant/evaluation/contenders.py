@@ -12,11 +12,11 @@ from hf_stepquant_kernels import PIVOT
 from ..budget import least_nbytes
 from ..calibration import Statistics, collect_statistics
 from ..plan import QuantPlan
-from ..seam import SimulatedCache, StepQuantRecurrentCache
+from ..seam import StateFormat
 from ..shape import StateShape
 from .baselines import round_dual_scale, round_mixed_rows, round_rows
 
-SWEEP_BITS = (3, 3.5, 4, 4.5, 5, 6, 7, 8)
+SWEEP_BITS = (2, 2.5, 3, 3.5, 4, 4.5, 5, 6, 7, 8, 10)
 
 
 class Contender(NamedTuple):
@@ -26,16 +26,22 @@ class Contender(NamedTuple):
     group: str
     bits: float
     simulated: bool
-    new_cache: Callable[[Any], Any]
+    format: StateFormat
     budget: float | None = None
+
+    def describe(self) -> dict[str, Any]:
+        return {name: value for name, value in self._asdict().items() if name != "format"}
+
+
+FP32 = Contender("FP32", "exact", 32, False, lambda state, _: state)
 
 
 def packed(name: str, group: str, plan: QuantPlan, budget: float | None = None) -> Contender:
-    return Contender(name, group, plan.bits_per_value, False, lambda c: StepQuantRecurrentCache(c, plan), budget)
+    return Contender(name, group, plan.bits_per_value, False, plan, budget)
 
 
 def _simulated(name: str, group: str, bits: float, rounding: Callable[[Tensor, int], Tensor]) -> Contender:
-    return Contender(name, group, bits, True, lambda config: SimulatedCache(config, rounding))
+    return Contender(name, group, bits, True, rounding)
 
 
 def plain_formats(shape: StateShape) -> list[Contender]:
@@ -52,7 +58,7 @@ def paper_plan(statistics: Statistics, nominal: int) -> Contender:
 
 def readout_plans(statistics: Statistics) -> list[Contender]:
     """Every budget of the sweep that the geometry can meet."""
-    least = 8 * least_nbytes(statistics.shape, 1) / statistics.shape.values
+    least = 8 * least_nbytes(statistics.shape, 1, width=1) / statistics.shape.values
     return [
         packed(f"readout, {bits} bits", "readout", statistics.plan(bits), bits) for bits in SWEEP_BITS if bits >= least
     ]
@@ -75,3 +81,13 @@ def ablations(model: Any, token_ids: Tensor, statistics: Statistics, nominal: in
         _simulated("temporal only", "ablation", temporal_bits, lambda state, i: round_mixed_rows(state, widths[i])),
         packed("no pivots", "ablation", no_pivots),
     ]
+
+
+def rivals(model: Any, plan: QuantPlan, token_ids: Tensor, baselines: bool, sweep: bool, seed: int) -> list[Contender]:
+    nominal = 6 if plan.bits_per_value >= 5 else 4
+    paper = collect_statistics(model, token_ids, method="paper", seed=seed)
+    found = readout_plans(collect_statistics(model, token_ids, seed=seed)) if sweep else []
+    found += [paper_plan(paper, budget) for budget in ((4, 6) if sweep else (nominal,))]
+    if baselines:
+        found += [*plain_formats(plan.shape), *ablations(model, token_ids, paper, nominal)]
+    return found

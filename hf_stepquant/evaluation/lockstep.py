@@ -1,4 +1,4 @@
-"""Decoding the same tokens through several caches at once, so that no distribution over the vocabulary is kept."""
+"""Decoding the same tokens in several formats at once, so that no distribution over the vocabulary is kept."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers.utils.logging import tqdm
 
-from ..seam import cache_argument, evaluating, input_device
+from ..seam import SideBySide, evaluating, input_device
 from .contenders import Contender
 
 
@@ -20,24 +20,26 @@ class Scores(NamedTuple):
 
 
 def score(
-    model: Any, token_ids: Tensor, contenders: Sequence[Contender], prompt_length: int, batch_size: int
+    model: Any,
+    token_ids: Tensor,
+    contenders: Sequence[Contender],
+    prompt_length: int,
+    batch_size: int,
+    backend: str = "auto",
 ) -> Scores:
     """Only steps after the prompt are scored. The prompt's own pass never reads a rounded state."""
     batches, positions = token_ids.split(batch_size), range(prompt_length, token_ids.shape[1] - 1)
-    argument, device = cache_argument(model), input_device(model)
-
-    def log_probs(tokens: Tensor, cache: Any) -> Tensor:
-        logits = model(tokens, **{argument: cache}, use_cache=True, logits_to_keep=1).logits
-        return logits[:, -1].float().log_softmax(-1)
-
+    purpose = f"Decoding {len(contenders)} state formats"
     scores = torch.empty(3, len(contenders), len(token_ids), len(positions), dtype=torch.float64)
-    with evaluating(model), tqdm(total=len(batches) * len(positions), desc="Decoding", unit="step") as progress:
+    with evaluating(model), tqdm(total=len(batches) * len(positions), desc=purpose, unit="step") as progress:
         for batch, rows in zip(batches, scores.split(batch_size, dim=2), strict=True):
-            batch, caches = batch.to(device), [contender.new_cache(model.config) for contender in contenders]
-            for cache in caches:
-                log_probs(batch[:, :prompt_length], cache)
+            batch, logits_after = (
+                batch.to(input_device(model)),
+                SideBySide(model, [x.format for x in contenders], backend),
+            )
+            logits_after(batch[:, :prompt_length])
             for step, position in enumerate(positions):
-                every = torch.stack([log_probs(batch[:, position, None], cache) for cache in caches])
+                every = logits_after(batch[:, position, None]).float().log_softmax(-1)
                 terms = (every[0].exp() * (every[0] - every)).masked_fill(every[0].isneginf(), 0)
                 losses = -every[:, range(len(batch)), batch[:, position + 1].to(every.device)]
                 rows[..., step] = torch.stack([terms.sum(-1), losses, every.argmax(-1).float()])

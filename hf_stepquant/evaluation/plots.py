@@ -1,4 +1,4 @@
-"""Pictures of a report from `evaluate_plan`."""
+"""Pictures of the reports of `evaluate_plan` and `evaluate_recall`."""
 
 import os
 from collections.abc import Mapping
@@ -50,6 +50,28 @@ def plot_sweep(report: Mapping[str, Any], folder: str | os.PathLike[str], subjec
         axes.axhline(report["max_kl"], color="#cc79a7", linestyle="-.", label="your limit")
     axes.figure.legend(loc="outside right center", frameon=False, fontsize=9)
     return save_figure(axes, folder, "sweep")
+
+
+def plot_recall(report: Mapping[str, Any], folder: str | os.PathLike[str]) -> Path:
+    """Write `recall.png`."""
+    from matplotlib import colormaps
+
+    conditions = f"{sum(report['probes']):,} pairs in {report['sequences']} sequences of {report['length']:,} tokens"
+    axes = new_axes(
+        f"Recall by distance\n{conditions}", "Tokens since the pair was seen, at most", "Share of values recalled"
+    )
+    for state in (state for state in report["states"] if state["group"] != "ablation"):
+        style: dict[str, Any] = {"linestyle": "--" if state["simulated"] else ":" if state["group"] == "paper" else "-"}
+        if state["group"] in ("exact", "plan"):
+            style |= {"color": "black" if state["group"] == "exact" else "#d55e00", "linewidth": 3}
+        elif state["group"] == "readout":
+            style["color"] = colormaps["viridis_r"](state["bits"] / 10)
+        axes.plot(report["distances"], state["by_distance"], label=_label(state), **style)
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(report["distances"], [f"{distance:,}" for distance in report["distances"]])
+    axes.set_ylim(-0.02, 1.02)
+    axes.figure.legend(loc="outside right center", frameon=False, fontsize=8)
+    return save_figure(axes, folder, "recall")
 
 
 def plot_drift(report: Mapping[str, Any], folder: str | os.PathLike[str]) -> Path:

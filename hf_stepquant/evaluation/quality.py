@@ -1,23 +1,22 @@
 """How far a plan moves a model's predictions, beside other formats and budgets."""
 
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
-from transformers import DynamicCache
 
-from ..calibration import collect_statistics
 from ..calibration.data import load_samples
 from ..plan import QuantPlan
 from ..rows import WIKITEXT
 from ..seam import check_layers, plan_for
-from .contenders import Contender, ablations, packed, paper_plan, plain_formats, readout_plans
+from .contenders import FP32, Contender, packed, rivals
 from .lockstep import Scores, score
 
 WIKITEXT_TEST = ":".join((*WIKITEXT, "test"))
 _DRIFT_BINS = 32
-_FP32 = Contender("FP32", "exact", 32, False, lambda config: DynamicCache(config=config))
+_WORST_SHARE = 0.01
 
 
 def evaluate_plan(
@@ -46,7 +45,7 @@ def evaluate_plan(
         max_kl: Name the smallest budget of the sweep whose mean KL is at most this. Implies `sweep`.
         calibration_data: What those other plans are calibrated on. By default, further segments of `data`.
         prompt_length: How many tokens of each segment are read at once, before decoding starts.
-        batch_size: Segments decoded together. Each holds one cache for every format in the comparison.
+        batch_size: Segments decoded together. The model's batch has a row for each of them in each format.
     """
     plan, sweep = plan_for(model, plan), sweep or max_kl is not None
     check_layers(model, plan.shape)
@@ -61,7 +60,7 @@ def evaluate_plan(
             "Use longer segments, or a shorter prompt."
         )
 
-    contenders = [_FP32, packed("this plan", "plan", plan)]
+    contenders = [FP32, packed("this plan", "plan", plan)]
     if shared:
         if len(token_ids) < 2:
             raise ValueError("One row cannot both calibrate and test. Pass more rows, or calibration_data.")
@@ -69,7 +68,7 @@ def evaluate_plan(
     elif calibrates:
         calibration_ids, _ = load_samples(model, calibration_data, tokenizer, num_samples, seq_len, seed)
     if calibrates:
-        contenders += _rivals(model, plan, calibration_ids, baselines, sweep, seed)
+        contenders += rivals(model, plan, calibration_ids, baselines, sweep, seed)
     states = _summarise(contenders, score(model, token_ids, contenders, prompt_length, batch_size))
 
     steps, warnings = token_ids.shape[1] - prompt_length - 1, []
@@ -83,30 +82,24 @@ def evaluate_plan(
     return report
 
 
-def _rivals(model: Any, plan: QuantPlan, token_ids: Tensor, baselines: bool, sweep: bool, seed: int) -> list[Contender]:
-    nominal = 6 if plan.bits_per_value >= 5 else 4
-    paper = collect_statistics(model, token_ids, method="paper", seed=seed)
-    rivals = readout_plans(collect_statistics(model, token_ids, seed=seed)) if sweep else []
-    rivals += [paper_plan(paper, budget) for budget in ((4, 6) if sweep else (nominal,))]
-    if baselines:
-        rivals += [*plain_formats(plan.shape), *ablations(model, token_ids, paper, nominal)]
-    return rivals
-
-
 def _summarise(contenders: Sequence[Contender], scores: Scores) -> list[dict[str, Any]]:
     from .metrics import KLDivergence, Perplexity, TopTokenAgreement
 
     kl, perplexity, agreement = KLDivergence(), Perplexity(), TopTokenAgreement()
-    steps = scores.losses.shape[-1]
-    return [
-        {
-            **{name: getattr(contender, name) for name in ("name", "group", "bits", "budget", "simulated")},
+    steps, exact = scores.losses.shape[-1], perplexity.compute(losses=scores.losses[0].tolist())["value"]
+
+    def summary(divergences: Tensor, losses: Tensor, top: Tensor) -> dict[str, Any]:
+        # Paired with FP32 on the same tokens, which takes the differences between texts out of both intervals.
+        ratio = perplexity.compute(losses=(losses - scores.losses[0]).tolist())
+        interval = ratio["interval"] and [exact * end for end in ratio["interval"]]
+        worst = divergences.flatten().topk(math.ceil(_WORST_SHARE * divergences.numel())).values
+        return {
             "kl": kl.compute(divergences=divergences.tolist()),
-            "perplexity": perplexity.compute(losses=losses.tolist()),
-            # Paired with FP32 on the same tokens, which takes the differences between texts out of the interval.
-            "perplexity_ratio": perplexity.compute(losses=(losses - scores.losses[0]).tolist()),
+            "worst_kl": {"percent": float(worst.mean()), "token": float(worst[0])},
+            "perplexity": {"value": exact * ratio["value"], "interval": interval},
+            "perplexity_ratio": ratio,
             "agreement": agreement.compute(predictions=top.tolist(), references=scores.top_tokens[0].tolist()),
             "drift": [float(part.mean()) for part in divergences.tensor_split(min(_DRIFT_BINS, steps), dim=1)],
         }
-        for contender, divergences, losses, top in zip(contenders, *scores, strict=True)
-    ]
+
+    return [contender.describe() | summary(*each) for contender, *each in zip(contenders, *scores, strict=True)]

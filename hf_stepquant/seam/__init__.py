@@ -6,15 +6,18 @@ from .bypass import check_layers
 from .cache import StepQuantRecurrentCache, plan_for, resolve_plan
 from .calling import cache_argument, evaluating, input_device
 from .families import state_shape
+from .gradients import RMS_EPS, head_gradients
 from .recurrence import stock_step
 from .saving import attach_to_folder
 from .sharding import is_whole
-from .simulation import SimulatedCache
+from .side_by_side import SideBySide, StateFormat
 from .sizing import auto_class, footprint
 from .tracing import Trace, trace_layers
 
 __all__ = [
-    "SimulatedCache",
+    "RMS_EPS",
+    "SideBySide",
+    "StateFormat",
     "StepQuantRecurrentCache",
     "Trace",
     "attach",
@@ -26,6 +29,7 @@ __all__ = [
     "evaluating",
     "footprint",
     "get_plan",
+    "head_gradients",
     "input_device",
     "install",
     "is_whole",

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_stepquant as sq
 import hf_stepquant_kernels as kernels
@@ -17,7 +17,8 @@ from hf_stepquant.benchmark import SHAPES, hardware, measure_model, measure_upda
 from hf_stepquant.benchmark.models import random_model
 from hf_stepquant.benchmark.timing import graphed, race
 from hf_stepquant.benchmark.update import benchmark_plans, packed_contender
-from hf_stepquant.evaluation import decode, divergence
+from hf_stepquant.evaluation.contenders import FP32, packed
+from hf_stepquant.evaluation.lockstep import score
 from hf_stepquant.shape import StateShape
 from hf_stepquant_cli.demo import ASSETS, MODELS
 from hf_stepquant_kernels import METHODS, Geometry, Layout, Requests, Token
@@ -160,10 +161,9 @@ def generate() -> Results:
     """On its own generated text, Triton must stay as near the FP32 state as the reference does."""
     for name, model, prompt, plan in demo_plans():
         token_ids, kl = generated(model, prompt, plan=plan), {}
-        exact = decode(model, token_ids, DynamicCache(config=model.config), prompt.shape[1])
         for kind in ("triton", "reference"):
-            cache = sq.StepQuantRecurrentCache(model.config, plan, backend=kind)
-            kl[kind] = float(divergence(exact, decode(model, token_ids, cache, prompt.shape[1])).mean())
+            scores = score(model, token_ids, [FP32, packed(name, "plan", plan)], prompt.shape[1], 1, backend=kind)
+            kl[kind] = float(scores.divergences[1].mean())
         yield {"case": name, "kl": kl}
         require_below("the KL on Triton", kl["triton"], 3 * kl["reference"])  # Short runs of two roundings vary.
 

@@ -1,6 +1,7 @@
 """The whole path on the two bundled models: calibrate, save, reload, generate, and compare with the FP32 state."""
 
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,11 @@ import transformers
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_stepquant as sq
-from hf_stepquant.evaluation import decode, divergence
+from hf_stepquant.evaluation.contenders import FP32, packed
+from hf_stepquant.evaluation.lockstep import score
 from hf_stepquant.seam import cache_argument
 
 from .reporting import Report
@@ -37,9 +39,11 @@ def calibrate_plans(model: Any) -> dict[str, sq.QuantPlan]:
     return plans
 
 
-def generate(model: Any, tokenizer: Any, **options: Any) -> tuple[str, Any]:
-    """Sampled text, and the cache that produced it."""
+def generate(model: Any, tokenizer: Any, **options: Any) -> tuple[dict[str, Any], Any]:
+    """Sampled text and its speed, and the cache that produced it."""
+    model.generate(**tokenizer(PROMPT, return_tensors="pt").to(model.device), max_new_tokens=2, **options)  # Compiles.
     torch.manual_seed(0)
+    start = time.perf_counter()
     output = model.generate(
         **tokenizer(PROMPT, return_tensors="pt").to(model.device),
         min_new_tokens=NEW_TOKENS,
@@ -50,7 +54,8 @@ def generate(model: Any, tokenizer: Any, **options: Any) -> tuple[str, Any]:
         return_dict_in_generate=True,
         **options,
     )
-    return tokenizer.decode(output.sequences[0]), output[cache_argument(model)]
+    speed = NEW_TOKENS / (time.perf_counter() - start)
+    return {"tokens_per_second": speed, "text": tokenizer.decode(output.sequences[0])}, output[cache_argument(model)]
 
 
 def measure(name: str, device: str) -> list[dict[str, Any]]:
@@ -58,32 +63,24 @@ def measure(name: str, device: str) -> list[dict[str, Any]]:
     model: Any = AutoModelForCausalLM.from_pretrained(ASSETS / name, device_map=device)
     tokenizer = AutoTokenizer.from_pretrained(ASSETS / name)
     held_out = tokenizer((ASSETS / "heldout.txt").read_text("utf-8"), return_tensors="pt").input_ids
-    held_out = held_out[:, : PROMPT_LENGTH + STEPS].to(device)
+    held_out = held_out[:, : PROMPT_LENGTH + STEPS + 1].to(device)
     plans = calibrate_plans(model)
 
-    text, stock = generate(model, tokenizer)
+    sampled, stock = generate(model, tokenizer)
     nbytes = sum(stock.layers[index].recurrent_states[0].nbytes for index in plans["paper 6"].layers)
-    exact = decode(model, held_out, DynamicCache(config=model.config), PROMPT_LENGTH)
-    results = [("FP32", "transformers", nbytes, exact, text)]
+    rows, contenders = [{"state": "FP32", "backend": "transformers", "state_nbytes": nbytes, **sampled}], [FP32]
     for label, plan in plans.items():
         sq.attach(model, plan)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             model.save_pretrained(folder)
             reloaded = AutoModelForCausalLM.from_pretrained(folder, device_map=device)
-            text, cache = generate(reloaded, tokenizer, cache_implementation="stepquant")
-            decoded = decode(reloaded, held_out, sq.StepQuantRecurrentCache(reloaded.config), PROMPT_LENGTH)
-        results.append((label, cache.backend, cache.state_nbytes, decoded, text))
+            sampled, cache = generate(reloaded, tokenizer, cache_implementation="stepquant")
+        rows.append({"state": label, "backend": cache.backend, "state_nbytes": cache.state_nbytes, **sampled})
+        contenders.append(packed(label, "plan", cache.plan))
+    divergences = score(model, held_out, contenders, PROMPT_LENGTH, batch_size=1).divergences
     return [
-        {
-            "state": label,
-            "backend": backend,
-            "state_nbytes": size,
-            "times_smaller": nbytes / size,
-            "kl": float(divergence(exact, decoded).mean()),
-            "tokens_per_second": STEPS / decoded.seconds,
-            "text": text,
-        }
-        for label, backend, size, decoded, text in results
+        {**row, "times_smaller": nbytes / row["state_nbytes"], "kl": float(each.mean())}
+        for row, each in zip(rows, divergences, strict=True)
     ]
 
 

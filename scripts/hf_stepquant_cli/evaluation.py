@@ -7,7 +7,7 @@ from typing import Any
 from rich.console import Console
 
 import hf_stepquant as sq
-from hf_stepquant.evaluation import compare_answers, evaluate_plan, plot_drift, plot_sweep
+from hf_stepquant.evaluation import compare_answers, evaluate_plan, evaluate_recall, plot_drift, plot_recall, plot_sweep
 from hf_stepquant.evaluation.answers import read_questions
 from hf_stepquant.seam import marked_digest, plan_for
 
@@ -19,18 +19,21 @@ def run(
     source: Source,
     plan_source: str | None,
     quality: dict[str, Any] | None,
+    recall: dict[str, Any] | None,
     answers: dict[str, Any] | None,
     tasks: dict[str, Any] | None,
     batch_size: int,
     plots: Path | None,
     record: bool,
 ) -> Report:
-    """`quality`, `answers` and `tasks` are the arguments of each kind of evaluation that was asked for."""
+    """`quality`, `recall`, `answers` and `tasks` are the arguments of each kind of evaluation that was asked for."""
     config, home = source.config(), plan_source or source.name
     if record and not (os.path.isdir(home) and (plan_source or marked_digest(config))):
         raise ValueError("--record needs a plan in a local folder: the model's own, or one named by --plan.")
     if quality is not None:
         quality |= {name: data_source(quality[name]) for name in ("data", "calibration_data")}
+    if recall is not None:
+        recall["calibration_data"] = data_source(recall["calibration_data"])
     if answers is not None:  # A mistake in this file should not surface after an hour of decoding.
         answers["data"] = data_source(answers["data"])
         if os.path.isfile(answers["data"]):
@@ -43,7 +46,7 @@ def run(
     model, tokenizer = source.load()
     plan = plan_for(model, plan_source)
     common: dict[str, Any] = {"plan": plan, "tokenizer": tokenizer, "batch_size": batch_size}
-    report: Report = {"quality": None, "answers": None, "tasks": None, "plots": []}
+    report: Report = {"quality": None, "recall": None, "answers": None, "tasks": None, "plots": []}
     if tasks is not None:
         report["tasks"] = run_tasks(model, **tasks, **common)
     if answers is not None:
@@ -52,6 +55,10 @@ def run(
         report["quality"] = evaluate_plan(model, **quality, **common)
         if plots is not None:
             report["plots"] = [str(plot(report["quality"], plots)) for plot in (plot_sweep, plot_drift)]
+    if recall is not None:
+        report["recall"] = evaluate_recall(model, **recall, **common)
+        if plots is not None:
+            report["plots"].append(str(plot_recall(report["recall"], plots)))
     if record:
         plan = plan.with_evaluation(_headlines(report))
         plan.save_pretrained(home) if plan_source else sq.attach_to_folder(home, plan)
@@ -65,6 +72,11 @@ def _headlines(report: Report) -> dict[str, str]:
         ours, where = quality["states"][1], f"{quality['data']}, {quality['sequences']} × {quality['steps']} steps"
         lines[f"KL from the FP32 state on {where}"] = _estimate(ours["kl"], ".1e") + " nats a token"
         lines[f"Top-token agreement on {where}"] = _estimate(ours["agreement"], ".1%")
+    if recall := report["recall"]:
+        theirs, ours = (f"{state['recall']:.1%}" for state in recall["states"][:2])
+        lines[f"Recall of {sum(recall['probes'])} pairs within {recall['length']} tokens"] = (
+            f"{ours}, against {theirs} with FP32"
+        )
     if answers := report["answers"]:
         for name, label, style in (("exact_match", "Exact match", ".1%"), ("mean_length", "Output tokens", ".0f")):
             ours, theirs = (format(answers[side][name], style) for side in ("packed", "fp32"))
@@ -96,14 +108,18 @@ def _show_quality(console: Console, quality: Report) -> None:
         [
             state["name"] + " *" * state["simulated"],
             f"{state['bits']:.2f}",
-            *(_estimate(state[name], x) for name, x in (("kl", ".1e"), ("perplexity", ".2f"), ("agreement", ".1%"))),
+            _estimate(state["kl"], ".1e"),
+            f"{state['worst_kl']['percent']:.1e}",
+            _estimate(state["perplexity"], ".2f"),
+            _estimate(state["agreement"], ".1%"),
         ]
         for state in quality["states"]
     )
     title = f"{quality['sequences']} sequences × {quality['steps']:,} decode steps of {quality['data']}"
-    caption = "KL is from the FP32 state, in nats a token. ± is a 95% interval over sequences."
+    caption = "KL is from the FP32 state, in nats a token, over all tokens and over the worst. ± is a 95% interval"
+    caption += " over sequences, and for perplexity that of its difference from FP32's."
     caption += " * Simulated on an FP32 state." * any(state["simulated"] for state in quality["states"])
-    console.print(table(title, ("State", "Bits", "KL", "Perplexity", "Same top token"), rows, caption), "")
+    console.print(table(title, ("State", "Bits", "KL", "Worst 1%", "Perplexity", "Same top"), rows, caption), "")
     if "max_kl" not in quality:
         return
     if (best := quality["smallest"]) is None:
@@ -115,9 +131,20 @@ def _show_quality(console: Console, quality: Report) -> None:
         console.print("Its interval is not wholly under that limit. More samples would settle it.")
 
 
+def _show_recall(console: Console, recall: Report) -> None:
+    rows = (
+        [state["name"], f"{state['bits']:.2f}", *(f"{100 * x:.1f}" for x in (state["recall"], *state["by_distance"]))]
+        for state in recall["states"]
+    )
+    title = f"Percent recalled of {sum(recall['probes']):,} pairs, by the most tokens since each was seen"
+    console.print(table(title, ("State", "Bits", "All", *map(str, recall["distances"])), rows), "")
+
+
 def show(console: Console, report: Report) -> None:
     if report["quality"]:
         _show_quality(console, report["quality"])
+    if report["recall"]:
+        _show_recall(console, report["recall"])
     if answers := report["answers"]:
         rows = (
             [label, f"{side['exact_match']:.1%}", f"{side['mean_length']:.1f}", str(side["at_limit"])]
@@ -127,7 +154,7 @@ def show(console: Console, report: Report) -> None:
         console.print(table(f"{answers['prompts']} prompts of {answers['data']}", headings, rows), "")
     if report["tasks"]:
         console.print(table("Harness tasks", ("Task", "Metric", "FP32", "This plan"), _task_rows(report["tasks"])), "")
-    for part in filter(None, (report["quality"], answers)):
+    for part in filter(None, (report["quality"], report["recall"], answers)):
         for warning in part["warnings"]:
             console.print(f"Warning: {warning}", style="yellow")
     for path in report["plots"]:

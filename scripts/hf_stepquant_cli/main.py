@@ -44,9 +44,10 @@ def main() -> None:
 @app.command()
 def calibrate(
     model: Model,
-    bits: Annotated[float, Option(help="A ceiling on the bits a state value, 3 to 10. 4 or 6 for the paper's.")] = 6,
+    bits: Annotated[float, Option(help="A ceiling on the bits a state value, 2 to 12. 4 or 6 for the paper's.")] = 6,
     method: Annotated[Method, Option(help="paper is STEPQuant as published.")] = "readout",
     window: Annotated[int | None, Option(help="Round once in this many tokens. By default, the best.")] = None,
+    basis: Annotated[bool, Option(help="Hold a GDN state in a calibrated basis: more exact, but slower.")] = True,
     pivots: Annotated[int | None, Option(help="The paper's FP16 heads or rows. By default, its share.")] = None,
     output: Annotated[Path | None, Option(file_okay=False, help="A folder. By default, the model's own.")] = None,
     equal_layers: Annotated[bool, _in("vLLM", "Make each layer meet the budget by itself.", "--equal-layers")] = False,
@@ -68,7 +69,7 @@ def calibrate(
 
     source, hub = Source(model, device, dtype, revision), {"private": private or None, "base_model": base_model}
     budget = {"bits": bits, "method": method, "window": window, "pivots": pivots}
-    budget |= {"equal_layers": equal_layers, "tensor_parallel": tensor_parallel}
+    budget |= {"basis": basis, "equal_layers": equal_layers, "tensor_parallel": tensor_parallel}
     sampling = {"num_samples": num_samples, "seq_len": seq_len, "seed": seed}
     run_command(lambda: run(source, data, output, push, hub, **budget, **sampling), show, as_json)
 
@@ -122,6 +123,10 @@ def evaluate(
     sweep: Annotated[bool, _in("Comparing", "Measure and plot both methods at every budget.", "--sweep")] = False,
     max_kl: Annotated[float | None, _in("Comparing", "Sweep, and name the smallest budget under this KL.")] = None,
     calibration_data: Annotated[str | None, _in("Comparing", "For those plans. By default, more of --data.")] = None,
+    recall: Annotated[
+        bool, _in("Recall", "Measure the recall of earlier pairs of words, by distance.", "--recall")
+    ] = False,
+    recall_length: Annotated[int, _in("Recall", "Tokens in each of its --num-samples probes.", min=32)] = 4096,
     answers: Annotated[str | None, _in("Generating", "A file with the columns prompt and answer.")] = None,
     answer_pattern: Annotated[str | None, _in("Generating", "A regular expression that finds the answer.")] = None,
     task: Annotated[list[str] | None, _in("Generating", "An lm-eval task or YAML file. Can be repeated.")] = None,
@@ -135,25 +140,32 @@ def evaluate(
 ) -> None:
     """Measure what a plan costs in quality, by decoding token by token.
 
-    With --answers or --task, KL is measured only if --data or --sweep is given too.
+    With --answers or --task, KL is measured only if --data or --sweep is given too. With --recall, only with --data.
     """
     from .evaluation import Source, run, show
 
     quality: dict[str, Any] | None = None
+    probes: dict[str, Any] | None = None
     questions = tasks = None
     sweep = sweep or max_kl is not None
-    if sweep or data is not None or not (answers or task):
+    if data is not None or max_kl is not None or (not recall and (sweep or not (answers or task))):
         quality = {"data": data, "num_samples": num_samples, "seq_len": seq_len, "prompt_length": prompt_length}
         quality |= {"seed": seed, "baselines": baselines, "calibration_data": calibration_data}
         quality |= {"sweep": sweep, "max_kl": max_kl}
+    if recall:
+        probes = {"length": recall_length, "num_samples": num_samples, "seed": seed}
+        probes |= {"baselines": baselines, "sweep": sweep, "calibration_data": calibration_data}
     if answers:
         questions = {"data": answers, "answer_pattern": answer_pattern, "chat": chat, "limit": limit}
         questions |= {"max_new_tokens": max_new_tokens or 1024}
     if task:
         length = max_new_tokens and {"max_gen_toks": max_new_tokens}
         tasks = {"tasks": task, "apply_chat_template": chat, "limit": limit, "gen_kwargs": length}
-    source, plots = Source(model, device, dtype, revision), plots or (Path("stepquant-plots") if sweep else None)
-    run_command(lambda: run(source, plan, quality, questions, tasks, batch_size, plots, record), show, as_json)
+    source, plots = (
+        Source(model, device, dtype, revision),
+        plots or (Path("stepquant-plots") if sweep or recall else None),
+    )
+    run_command(lambda: run(source, plan, quality, probes, questions, tasks, batch_size, plots, record), show, as_json)
 
 
 @app.command()
@@ -214,7 +226,7 @@ def bench(
     dtype: Annotated[
         Literal["float32", "bfloat16"] | None, Option(help="The whole model's. By default, bfloat16 only on CUDA.")
     ] = None,
-    bits: Annotated[float, Option(min=3, max=10, help="The budget of the plans.")] = 6,
+    bits: Annotated[float, Option(min=2, max=12, help="The budget of the plans.")] = 6,
     state_mib: Annotated[int, Option(min=1, help="State for each contender: more than any cache.")] = 128,
     rounds: Annotated[int, Option(min=2, help="Timed rounds, after one to warm up.")] = 5,
     as_json: Json = False,

@@ -6,9 +6,10 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache
 
 import hf_stepquant as sq
-from hf_stepquant.evaluation import decode, divergence, evaluate_plan, plot_drift, plot_sweep
+from hf_stepquant.evaluation import evaluate_plan, plot_drift, plot_sweep
 
 from ..helpers import ASSETS, mixed_plan
+from ..plain_decoding import decode, divergence
 
 TEXT = ASSETS / "heldout.txt"
 SIZES = {"num_samples": 2, "seq_len": 64, "prompt_length": 32}
@@ -33,9 +34,20 @@ def test_the_figures_are_those_of_plain_decoding_at_any_batch_size(model):
     assert fp32["perplexity"]["value"] == pytest.approx(float(loss.exp()), rel=1e-3)
     # Another batch size sums in another order, which moves a few codes.
     assert ours["kl"]["value"] == pytest.approx(float(divergence(exact, rounded).mean()), rel=0.02)
-    agreement = (exact.log_probs.argmax(-1) == rounded.log_probs.argmax(-1)).float().mean()
+    agreement = (exact.argmax(-1) == rounded.argmax(-1)).float().mean()
     assert ours["agreement"]["value"] == pytest.approx(float(agreement))
     assert ours["bits"] == plan.bits_per_value
+    assert ours["worst_kl"]["token"] == pytest.approx(float(divergence(exact, rounded).max()), rel=0.1)
+    low, high = ours["perplexity"]["interval"]  # The texts' own perplexities differ far more.
+    assert 0.8 * high < low < ours["perplexity"]["value"] < high
+
+
+def test_a_sweep_takes_one_pass_of_the_model_for_each_step(model):
+    passes = []
+    with model.register_forward_hook(lambda _, inputs, __: passes.append(inputs and inputs[0].shape[1] == 1)):
+        report = evaluate_plan(model, torch.randint(2048, (4, 21)), sweep=True, prompt_length=8)
+    assert len(report["states"]) > 20
+    assert passes.count(True) == report["steps"] == 12
 
 
 def test_every_baseline_is_measured_and_the_simulated_ones_say_so(report):

@@ -7,11 +7,11 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache
 
 import hf_stepquant as sq
-from hf_stepquant.seam import SimulatedCache
 from hf_stepquant.seam.families import GATES
 from hf_stepquant_kernels.selftest import relative_error
 
 from ..helpers import generate, mixed_plan, pages_of, stepwise_logits
+from ..plain_decoding import SimulatedCache
 from .tiny import FAMILIES, random_ids, tiny_model
 
 
@@ -32,7 +32,7 @@ class FamilyTester:
         token_ids, config = random_ids(length=16), planned.config
         exact = stepwise_logits(planned, token_ids, stock := DynamicCache(config=config))
         packed = stepwise_logits(planned, token_ids, cache := sq.StepQuantRecurrentCache(config))
-        stateless = stepwise_logits(planned, token_ids, SimulatedCache(config, lambda state, _: 0 * state))
+        stateless = stepwise_logits(planned, token_ids, SimulatedCache(config, lambda state: 0 * state))
         assert 0 < relative_error(packed, exact) < 0.1 * relative_error(stateless, exact)
 
         # The first layer's inputs don't depend on any state. Ten roundings to 8 bits come to about 2%.
