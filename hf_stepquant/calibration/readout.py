@@ -82,7 +82,8 @@ def measure(prefills: Prefills, with_basis: bool) -> dict[str, Any]:
         bases = _shape_bases(prefills.part(slice(samples // 2), states=32 * (samples // 2)), sensitivity)
         prefills = prefills.part(slice(samples // 2, None))
     errors, errors_in_basis = (RowErrors(prefills, "readout", READOUT_WIDTHS) for _ in range(2))
-    log_retention, erasure, sharers = prefills.zeros(), prefills.zeros(), shape.row_shape[1] // shape.geometry.key_heads
+    log_retention, sharers = prefills.zeros(), shape.geometry.value_heads // shape.geometry.key_heads
+    strengths = log_retention.new_zeros(2, *shape.row_shape[:2], 1)  # The sums of β and β².
 
     def visit(trace: Trace) -> None:
         errors.add(trace)
@@ -91,7 +92,7 @@ def measure(prefills: Prefills, with_basis: bool) -> dict[str, Any]:
             errors_in_basis.add(trace._replace(states=[matrices @ state for state in trace.states]))
         beta = trace.beta.float()
         log_retention[trace.layer] += trace.log_decay.float().mean(0).cpu()
-        erasure[trace.layer] += (beta * (2 - beta)).mean(0).cpu() / shape.geometry.key_dim
+        strengths[:, trace.layer] += torch.stack([beta, beta.square()]).mean(1).cpu()
 
     read = _run(prefills, "row weights and distortion", visit, moments=bases is not None)
     weight, distortion = read if bases is None else read.diagonal(dim1=-2, dim2=-1).double(), errors.mean()
@@ -116,7 +117,10 @@ def measure(prefills: Prefills, with_basis: bool) -> dict[str, Any]:
 
     # A head that is written gently and hardly decays keeps an error for longer than the probes could follow it. Its
     # updates are also the ones that fall under one level and are lost, unless its rows are wide.
-    log_retention, erasure = (prefills.team.total(x) / len(prefills.token_ids) for x in (log_retention, erasure))
+    log_retention, (beta, squared) = (
+        prefills.team.total(x) / len(prefills.token_ids) for x in (log_retention, strengths)
+    )
+    erasure = (2 * beta - squared) / shape.geometry.key_dim
     beyond = (1 / (erasure - 2 * log_retention).clamp(min=1 / _HORIZON) / length).clamp(min=1)
     return {
         "impact": (weight * sensitivity * beyond).clamp(1e-30, 1e30).float(),
@@ -125,4 +129,5 @@ def measure(prefills: Prefills, with_basis: bool) -> dict[str, Any]:
         "pivot_rows": prefills.zeros().bool(),
         "widths": READOUT_WIDTHS,
         "basis": taken,
+        "density": (beta.square() / squared).nan_to_num(1).clamp(1e-6, 1)[..., 0],
     }

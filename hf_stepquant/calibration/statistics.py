@@ -20,7 +20,7 @@ from ..tensor_file import TensorFile
 from . import paper
 from . import widths as readout
 
-STATISTICS_FILE = TensorFile("statistics", version=2)
+STATISTICS_FILE = TensorFile("statistics", version=2, summed_from=2)
 _MOST_PROCESSES = 8  # The GPUs of one node.
 _DTYPES = {"impact": torch.float32, "lifetime": torch.float64, "distortion": torch.float64, "pivot_rows": torch.bool}
 
@@ -35,6 +35,7 @@ class Statistics:
         distortion: Each row's mean squared error at each of `widths`, on a last axis.
         pivot_rows: The rows that the paper's method keeps in FP16 in a KDA model.
         basis: The key basis of each layer that has one. That layer's rows were measured in it.
+        density: `[delta-rule layers, value heads]`, the share of tokens at which a head is written. `None` is all.
     """
 
     shape: StateShape
@@ -46,6 +47,7 @@ class Statistics:
     pivot_rows: Tensor
     widths: tuple[int, ...] = WIDTHS
     basis: dict[int, Tensor] = field(default_factory=dict)
+    density: Tensor | None = None
 
     def plan(
         self,
@@ -66,8 +68,7 @@ class Statistics:
             window, update_bits = 1, 8
         else:
             readout.check_budget(part, bits, window, self.widths[0])
-            costs = self.impact[..., None] * self.distortion
-            _, window, update_bits, widths = readout.allocate(part, bits, window, costs, self.widths, self.lifetime)
+            _, window, update_bits, widths = readout.allocate(part, bits, window, self)
         settings = {**self.settings, "bits": float(bits)}
         if equal_layers:
             settings |= {"equal_layers": True, "tensor_parallel": shape.geometry.key_heads // part.geometry.key_heads}
@@ -93,6 +94,8 @@ class Statistics:
             f"layers.{index}.basis": matrices.clone(memory_format=torch.contiguous_format)
             for index, matrices in self.basis.items()
         }
+        if self.density is not None:
+            tensors["density"], metadata["has_density"] = self.density, "true"
         return STATISTICS_FILE.write(folder, tensors, metadata)
 
     @classmethod
@@ -115,7 +118,12 @@ class Statistics:
             wanted = (*shape.row_shape, len(widths)) if name == "distortion" else shape.row_shape
             if tensor.shape != wanted or tensor.dtype != _DTYPES[name] or not tensor.isfinite().all():
                 raise ValueError(f"{name} must be finite {_DTYPES[name]} of shape {wanted}")
-        return cls(shape, metadata["method"], settings, **tensors, widths=tuple(map(int, widths)), basis=basis)
+        density = get_tensor("density").double() if "has_density" in metadata else None
+        if density is not None and (density.shape != shape.row_shape[:2] or not ((density > 0) & (density <= 1)).all()):
+            raise ValueError(f"density must be above 0, at most 1, and of shape {shape.row_shape[:2]}")
+        return cls(
+            shape, metadata["method"], settings, **tensors, widths=tuple(map(int, widths)), basis=basis, density=density
+        )
 
 
 def pivot_count(shape: StateShape, method: str, pivots: int | None) -> int:

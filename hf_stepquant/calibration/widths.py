@@ -1,9 +1,7 @@
 """The readout method's allocation: a width for each row, and a window, within a budget of bytes."""
 
-import itertools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +12,9 @@ from hf_stepquant_kernels import UPDATE_BITS
 from ..budget import least_nbytes
 from ..shape import StateShape
 from .allocation import Multiplier
+
+if TYPE_CHECKING:
+    from .statistics import Statistics
 
 MIN_BITS, MAX_BITS = 2, 12
 READOUT_WIDTHS = (0, 2, 4, 6, 8, 12)
@@ -61,22 +62,31 @@ def error_at(costs: Tensor, bits: float) -> float:
     return float(costs.gather(1, choices[:, None]).sum())
 
 
-def allocate(
-    shape: StateShape, bits: float, window: int | None, costs: Tensor, widths: Sequence[int], lifetime: Tensor
-) -> Allocation:
+def _roundings_a_token(density: Tensor, window: int) -> Tensor:
+    """A flush leaves the codes of a quiet head as they are, so a head that is seldom written gains little by a window."""
+    return (1 - (1 - density) ** window) / window * (_WINDOWLESS_PENALTY if window == 1 else 1)
+
+
+def allocate(shape: StateShape, bits: float, window: int | None, statistics: "Statistics") -> Allocation:
     """A longer window leaves fewer bits for codes, but rounds them less often. Wider updates cost bits too.
 
-    `costs` are `[layers, Hv, K, widths]`, and `shape` is the part of the state that must meet the budget by itself: all
-    of it, or one share of one layer.
+    `shape` is the part of the state that must meet the budget by itself: all of it, or one share of one layer.
     """
-    table = torch.tensor(widths)
-    flat = (costs * torch.where(table == 0, _DROP_PENALTY[shape.geometry.gate], 1)).flatten(0, 2)
-    parts = [Multiplier(part, [(width - widths[0]) // 2 for width in widths]) for part in flat.split(shape.rows)]
-    update_error, options = _INT8_UPDATE_ERROR * float((1 - 1 / lifetime.clamp(min=1)).mean(-1).sum()), []
-    for size, update_bits in itertools.product(WINDOWS if window is None else (window,), UPDATE_BITS):
-        if (steps := _spare_steps(shape, bits, size, update_bits, widths[0])) >= 0:
-            choices = torch.cat([part.spend(steps) for part in parts])
-            error = float(flat.gather(1, choices[:, None]).sum()) * (1 / size if size > 1 else _WINDOWLESS_PENALTY)
-            error += update_error * (size > 1 and update_bits == 8)
-            options.append(Allocation(error, size, update_bits, table[choices].view(costs.shape[:3])))
+    widths, narrowest = torch.tensor(statistics.widths), statistics.widths[0]
+    sizes, penalty = (
+        ((widths - narrowest) // 2).tolist(),
+        torch.where(widths == 0, _DROP_PENALTY[shape.geometry.gate], 1),
+    )
+    each_rounding = statistics.impact[..., None] * statistics.distortion * penalty
+    density = torch.ones(1, 1).double() if statistics.density is None else statistics.density
+    update_error = _INT8_UPDATE_ERROR * float((1 - 1 / statistics.lifetime.clamp(min=1)).mean(-1).sum())
+    options = []
+    for size in WINDOWS if window is None else (window,):
+        costs = (each_rounding * _roundings_a_token(density, size)[..., None, None]).flatten(0, 2)
+        parts = [Multiplier(part, sizes) for part in costs.split(shape.rows)]
+        for update_bits in UPDATE_BITS:
+            if (steps := _spare_steps(shape, bits, size, update_bits, narrowest)) >= 0:
+                choices = torch.cat([part.spend(steps) for part in parts])
+                error = float(costs.gather(1, choices[:, None]).sum()) + update_error * (size > 1 and update_bits == 8)
+                options.append(Allocation(error, size, update_bits, widths[choices].view(statistics.impact.shape)))
     return min(options, key=lambda option: option[:3])

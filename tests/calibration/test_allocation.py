@@ -104,7 +104,9 @@ def test_no_paper_plan_passes_its_budget(shape, bits, seed):
 
 @given(shapes(), st.floats(2, 12), st.one_of(st.none(), st.integers(1, 8)), st.integers(0, 99))
 def test_a_readout_plan_lands_just_under_its_ceiling(shape, bits, window, seed):
-    assume(8 * least_nbytes(shape, window or 1, width=1) <= bits * shape.values and shape.rows >= 64 * len(shape.layers))
+    assume(
+        8 * least_nbytes(shape, window or 1, width=1) <= bits * shape.values and shape.rows >= 64 * len(shape.layers)
+    )
     plan = synthetic_statistics(shape, "readout", seed).plan(bits, window=window)
     assert plan.bits_per_value <= bits
     assert plan.bits_per_value > bits - 0.05
