@@ -1,12 +1,23 @@
-"""Replacing a file so that a crash or a full disk leaves the old one whole."""
+"""Local files."""
 
 import os
+import re
 import shutil
 import uuid
 from pathlib import Path
 
 
+def is_mistyped_path(name: str | os.PathLike[str]) -> bool:
+    """Whether nothing is there, and it was not meant as a Hub id, since it could not be one."""
+    if os.path.exists(name):
+        return False
+    return not isinstance(name, str) or not re.fullmatch(
+        r"(?:(\w[\w.-]*)/)?\w[\w.-]*(?<!\.safetensors)(?<!\.json)", name, re.A
+    )
+
+
 def replace_file(path: Path, content: bytes) -> None:
+    """A crash or a full disk leaves the old file whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:

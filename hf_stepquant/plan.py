@@ -21,7 +21,7 @@ from .hub import push_plan
 from .shape import StateShape
 from .tensor_file import TensorFile
 
-PLAN_FILE = TensorFile("plan", version=2)
+PLAN_FILE = TensorFile("plan", version=2, summed_from=2)
 
 
 class LayerPlan:

@@ -1,9 +1,10 @@
 """The safetensors files of this package: finding them, writing them atomically, and refusing bad ones."""
 
+import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,14 +15,17 @@ import torch
 from torch import Tensor
 from transformers.utils import cached_file
 
-from .files import replace_file
+from .files import is_mistyped_path, replace_file
 
 # A subfolder, because some loaders take every *.safetensors beside the weights for a shard.
 FOLDER = "stepquant"
-MAX_NBYTES = 512 * 2**20
 MAX_HEADER_NBYTES = 2**20
 
 Parsed = TypeVar("Parsed")
+
+
+class Mismatch(ValueError):
+    """The file may be sound, but it is not one for this use."""
 
 
 def _header_nbytes(content: bytes) -> int:
@@ -39,10 +43,13 @@ def checksum(metadata: Mapping[str, str], tensors: Iterable[tuple[str, Tensor]])
 
 @dataclass(frozen=True)
 class TensorFile:
-    """One kind of file, and the newest version of its format."""
+    """One kind of file, and the newest version of its format. Versions from `summed_from` on have a checksum."""
 
     kind: str
     version: int
+    summed_from: int = 1
+    max_nbytes: int = 512 * 2**20
+    remedy: str = "calibrate again to save a new one"
 
     @property
     def name(self) -> str:
@@ -52,6 +59,8 @@ class TensorFile:
         """The local path of the file that `source` names: the file itself, a folder, or a Hub repository."""
         if os.path.isfile(source):
             return Path(source)
+        if is_mistyped_path(source):
+            raise FileNotFoundError(f"There is no file or folder '{source}', and it is not a Hub id. Check its path.")
         try:
             return Path(str(cached_file(source, self.name, **hub_options)))
         except (
@@ -70,37 +79,55 @@ class TensorFile:
         replace_file(path, content)
         return path
 
-    def read(self, path: Path, parse: Callable[[Callable[[str], Tensor], dict[str, str]], Parsed]) -> Parsed:
-        """Return `parse(get_tensor, metadata)`. Whatever is wrong with the file becomes a ValueError."""
-        mend = f"Restore the file, or delete it and calibrate again to save a new {self.kind} file."
-        foreign = f"{path} is not an hf_stepquant {self.kind} file"
-        if path.stat().st_size > MAX_NBYTES:
-            raise ValueError(f"{foreign}: it is larger than the limit of {MAX_NBYTES >> 20} MiB. {mend}")
-        with path.open("rb") as start:
-            if MAX_HEADER_NBYTES < _header_nbytes(start.read(8)) < path.stat().st_size:
-                raise ValueError(f"{foreign}: its header is larger than the limit of 1 MiB. {mend}")
+    @contextlib.contextmanager
+    def refusing_damage(self, path: Path) -> Iterator[None]:
+        """Whatever is wrong with the file becomes a ValueError that names it."""
+        mend = f"Restore the file, or {self.remedy}."
         try:
-            with safetensors.safe_open(path, "pt") as file:
-                metadata = file.metadata() or {}
-                if metadata.get("format") != f"hf_stepquant.{self.kind}":
-                    problem = f"{foreign}: its metadata does not name that format. {mend}"
-                elif (version := int(metadata["format_version"])) > self.version:
-                    problem = (
-                        f"{path} has format version {version}, which is newer than the {self.version} that this "
-                        "release reads. Upgrade hf_stepquant."
-                    )
-                elif version < 1:
-                    raise ValueError(f"there is no format version {version}")
-                else:
-                    parsed = parse(lambda name: file.get_tensor(name).clone(), metadata)
-                    tensors = ((name, file.get_tensor(name)) for name in sorted(file.keys()))
-                    if (version > 1 or "checksum" in metadata) and metadata["checksum"] != checksum(metadata, tensors):
-                        raise ValueError("its contents do not match its checksum")
-                    return parsed
+            yield
+        except Mismatch:
+            raise
         except safetensors.SafetensorError as error:
             raise ValueError(f"{path} is truncated, damaged or not a safetensors file ({error}). {mend}") from error
         except KeyError as error:
-            raise ValueError(f"{path} is damaged: its metadata lacks {error}. {mend}") from error
-        except (ValueError, TypeError, RecursionError) as error:
+            raise ValueError(f"{path} is damaged: it lacks {error}. {mend}") from error
+        except (ValueError, TypeError, IndexError, RecursionError) as error:
             raise ValueError(f"{path} is damaged: {error}. {mend}") from error
-        raise ValueError(problem)
+
+    def _check_size(self, path: Path) -> None:
+        foreign, size = f"{path} is not an hf_stepquant {self.kind} file", path.stat().st_size
+        if size > self.max_nbytes:
+            raise Mismatch(f"{foreign}: it is larger than the limit of {self.max_nbytes >> 20:,} MiB.")
+        with path.open("rb") as file:
+            start = file.read(9)
+        if path.suffix != ".safetensors" and start[8:] != b"{":
+            raise Mismatch(f"{foreign}, nor any safetensors file. Name a folder that has {self.name}, or that file.")
+        if MAX_HEADER_NBYTES < _header_nbytes(start) < size:
+            raise Mismatch(f"{foreign}: its header is larger than the limit of 1 MiB.")
+
+    def read(self, path: Path, parse: Callable[[Callable[[str], Tensor], dict[str, str]], Parsed]) -> Parsed:
+        """Return `parse(get_tensor, metadata)`."""
+        tensors, metadata = self.read_whole(path)
+        with self.refusing_damage(path):
+            return parse(tensors.__getitem__, metadata)
+
+    def read_whole(self, path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+        self._check_size(path)
+        with self.refusing_damage(path), safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != f"hf_stepquant.{self.kind}":
+                raise Mismatch(
+                    f"{path} is not an hf_stepquant {self.kind} file: its metadata does not name that format."
+                )
+            if (version := int(metadata["format_version"])) > self.version:
+                raise Mismatch(
+                    f"{path} has format version {version}, which is newer than the {self.version} that this release "
+                    "reads. Upgrade hf_stepquant."
+                )
+            if version < 1:
+                raise ValueError(f"there is no format version {version}")
+            tensors = {name: file.get_tensor(name).clone() for name in sorted(file.keys())}
+            is_summed = version >= self.summed_from or "checksum" in metadata
+            if is_summed and metadata["checksum"] != checksum(metadata, tensors.items()):
+                raise ValueError("its contents do not match its checksum")
+        return tensors, metadata
