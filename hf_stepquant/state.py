@@ -9,10 +9,7 @@ from torch import Tensor
 import hf_stepquant_kernels as kernels
 from hf_stepquant_kernels import Keys, Layout, Token
 
-_BYPASSED = (
-    "Code that hf_stepquant does not intercept took a packed state for a tensor ({use}). Load the model without remote "
-    "code, and without a kernel that replaces whole layers. cache.dense_state(layer_idx) gives a tensor to read."
-)
+from .tensor_like import TensorLike, unsupported
 
 
 class Workspace:
@@ -39,8 +36,8 @@ def _flattened(token: Token) -> Token:
     return Token(*[x.flatten(0, 1) for x in token])
 
 
-class PackedState:
-    """Stands where transformers keeps a `[B, H, K, V]` tensor, with the few tensor methods that it calls on one.
+class PackedState(TensorLike):
+    """Stands where transformers keeps a `[B, H, K, V]` tensor.
 
     Methods that take tokens take `[B, T, ...]` tensors, and return a `[B, T, H, V]` output.
 
@@ -130,29 +127,17 @@ class PackedState:
         return output.view(token.value.shape)
 
     def _holding(self, pages: Tensor, *drafts: Tensor) -> "PackedState":
-        return PackedState(pages, self.layout, self.workspace, self.keep, drafts)
+        layout = self.layout if pages.device == self.device else self.layout.to(pages.device)
+        return PackedState(pages, layout, self.workspace, self.keep, drafts)
 
-    def clone(self) -> "PackedState":
-        return self._holding(self.pages.clone(), *self.drafts)
-
-    def index_select(self, dim: int, index: Tensor) -> "PackedState":
-        return self._holding(*(tensor.index_select(dim, index) for tensor in (self.pages, *self.drafts)))
-
-    def zero_(self) -> None:
-        """A page of zero bytes is a zero state."""
-        self.pages.zero_()
-        self.drafts = ()
-
-    def to(self, dtype: torch.dtype) -> "PackedState":
-        """KDA layers ask for their state in FP32, which is what this one unpacks to."""
-        return self
+    def _has_format_of(self, other: "PackedState") -> bool:
+        own, theirs = self.layout, other.layout
+        tables = zip(own.tables, theirs.tables, strict=False)
+        is_alike = own.spec == theirs.spec and len(own.tables) == len(theirs.tables)
+        return own is theirs or (is_alike and all(torch.equal(x, y.to(x.device)) for x, y in tables))
 
     def __getattr__(self, name: str) -> Any:
-        raise AttributeError(_BYPASSED.format(use=f".{name}"))
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        raise RuntimeError(_BYPASSED.format(use=function.__name__))
+        raise AttributeError(unsupported(f".{name}"))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PackedState, (self.pages, self.layout, self.workspace, self.keep, self.drafts)

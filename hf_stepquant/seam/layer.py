@@ -20,6 +20,9 @@ class PackedLayer(LinearAttentionLayer):
 
     @property
     def state(self) -> PackedState | None:
+        if isinstance(held := self.recurrent_states[0], Tensor):  # Someone has put a dense state in its place.
+            self.recurrent_states[0] = None
+            self._replace(held)
         return self.recurrent_states[0]
 
     @property
@@ -62,8 +65,11 @@ class PackedLayer(LinearAttentionLayer):
             self.state_for(state.shape[0], state.shape[1], state.device).store(state)
         elif state is not self.state:
             own = self.state_for(len(state.pages), state.layout.spec.geometry.value_heads, state.pages.device)
-            own.pages.copy_(state.pages)
-            own.drafts = state.drafts
+            own.copy_(state)
+
+    def move_state(self, device: torch.device) -> None:
+        if (state := self.state) is not None and state.device != device:
+            self.state_for(len(state), state.shape[1], device).copy_(state)
 
     def _hold(self, state: PackedState) -> None:
         for tensor in state.buffers:
