@@ -4,50 +4,84 @@ The plan itself is an attribute of the model. The text config carries a marker w
 with the model and tells a later process that there is a plan to load.
 """
 
+import copy
 import os
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..plan import PLAN_FILE, QuantPlan
 from ..shape import StateShape
+from .calling import unwrapped
 from .families import state_shape, text_config
 
 MARKER = "stepquant"
-_PLAN, _PROBLEM = "_stepquant_plan", "_stepquant_problem"
+_BINDING = "_stepquant_binding"
 
 # Lets a cache that is given only a config find the plan that its marker names.
 _attached: weakref.WeakValueDictionary[int, QuantPlan] = weakref.WeakValueDictionary()
+# The model whose plan each text config names, by the config's id.
+_owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def attach(model: Any, plan: QuantPlan | None) -> None:
-    """Bind `plan` to `model`, for `generate` and `save_pretrained`. `None` removes the plan."""
+class _Binding(NamedTuple):
+    """`problem` is why the plan that the config names could not be loaded."""
+
+    plan: QuantPlan | None
+    default: bool = False
+    problem: Exception | None = None
+
+
+def _holder(model: Any) -> Any:
+    """The model that keeps the binding. If another model's plan is in its config, it first gets a config of its own."""
+    model = unwrapped(model)
+    owner = _owners.get(id(text_config(model.config)), model)
+    if owner is model or any(inner in outer.modules() for inner, outer in ((model, owner), (owner, model))):
+        return owner
+    copies: dict[int, Any] = {}
+    vars(text_config(copy.deepcopy(model.config, copies))).pop(MARKER, None)
+    for module in model.modules():
+        if id(vars(module).get("config")) in copies:
+            module.config = copies[id(module.config)]
+    return model
+
+
+def attach(model: Any, plan: QuantPlan | None, default: bool = False) -> None:
+    """Bind `plan` to `model`, for `generate` and `save_pretrained`. `None` removes the plan.
+
+    With `default`, `generate` and pipelines use the packed cache unless they are given another.
+    """
+    model = _holder(model)
     if plan is not None:
         if not isinstance(plan, QuantPlan):
             raise TypeError(f"attach takes a QuantPlan or None, not {plan!r}. Load one with QuantPlan.from_pretrained.")
         check_fits(plan, model.config)
-    vars(model)[_PLAN] = plan
-    vars(model).pop(_PROBLEM, None)
+    elif default:
+        raise ValueError("default=True needs a plan. Make one with calibrate.")
+    vars(model)[_BINDING] = _Binding(plan, bool(default))
     refresh_marker(model)
 
 
-def marker_for(plan: QuantPlan) -> dict[str, str]:
-    return {"plan": PLAN_FILE.name, "digest": plan.digest}
+def marker_for(plan: QuantPlan, default: bool) -> dict[str, Any]:
+    return {"plan": PLAN_FILE.name, "digest": plan.digest, **({"default": True} if default else {})}
 
 
 def refresh_marker(model: Any) -> None:
-    """Make the config name the attached plan. Another model that shares the config may have changed it."""
-    if (plan := vars(model).get(_PLAN)) is not None:
-        _attached[id(plan)] = plan
-        setattr(text_config(model.config), MARKER, marker_for(plan))
-    elif _PLAN in vars(model):
-        vars(text_config(model.config)).pop(MARKER, None)
+    """Make the config name the attached plan. The model may have been copied, or given another config."""
+    binding, config = vars(model := _holder(model)).get(_BINDING), text_config(model.config)
+    if binding is None or binding.problem is not None:
+        return
+    if binding.plan is None:
+        vars(config).pop(MARKER, None)
+        _owners.pop(id(config), None)
+    else:
+        _attached[id(binding.plan)], _owners[id(config)] = binding.plan, model
+        setattr(config, MARKER, marker_for(binding.plan, binding.default))
 
 
 def get_plan(model: Any) -> QuantPlan | None:
     """The model's plan, or `None` if it has none. Raises if its config names a plan that cannot be loaded."""
-    if _PLAN not in vars(model) and (digest := marked_digest(model.config)) is not None:
-        if _PROBLEM in vars(model):
-            raise FileNotFoundError(vars(model)[_PROBLEM])
+    model = _holder(model)
+    if _BINDING not in vars(model) and (digest := marked_digest(model.config)) is not None:
         # The model was loaded before this package was imported, so its revision and subfolder are unknown here.
         plan = _find_attached(digest) or load_marked_plan(model.name_or_path)
         if plan.digest != digest:
@@ -55,13 +89,25 @@ def get_plan(model: Any) -> QuantPlan | None:
                 f"The plan in '{model.name_or_path}' is not the one that this model's config names. Import "
                 "hf_stepquant before loading the model, or choose a plan with attach(model, plan)."
             )
-        attach(model, plan)
-    return vars(model).get(_PLAN)
+        attach(model, plan, marked_default(model.config))
+    plan, _, problem = vars(model).get(_BINDING, _Binding(None))
+    if problem is not None:
+        raise copy.copy(problem)
+    return plan
 
 
 def attached_plan(model: Any) -> QuantPlan | None:
     """The plan that the model holds now. Unlike `get_plan`, this loads nothing."""
-    return vars(model).get(_PLAN)
+    return vars(_holder(model)).get(_BINDING, _Binding(None)).plan
+
+
+def has_plan(model: Any) -> bool:
+    return marked_digest(_holder(model).config) is not None or attached_plan(model) is not None
+
+
+def packs_by_default(model: Any) -> bool:
+    model = _holder(model)
+    return vars(model)[_BINDING].default if _BINDING in vars(model) else marked_default(model.config)
 
 
 def _find_attached(digest: str) -> QuantPlan | None:
@@ -78,13 +124,20 @@ def load_marked_plan(source: str | os.PathLike[str], **hub_options: Any) -> Quan
         ) from error
 
 
-def note_missing_plan(model: Any, problem: str) -> None:
-    vars(model)[_PROBLEM] = problem
+def note_problem(model: Any, problem: FileNotFoundError | ValueError) -> None:
+    """The model loads, so that it can be calibrated again, and asking for its plan raises."""
+    kind = FileNotFoundError if isinstance(problem, FileNotFoundError) else ValueError
+    vars(model)[_BINDING] = _Binding(None, marked_default(model.config), kind(str(problem)))
 
 
 def marked_digest(config: Any) -> str | None:
     marker = getattr(text_config(config), MARKER, None)
     return None if marker is None else str(marker.get("digest") if isinstance(marker, dict) else marker)
+
+
+def marked_default(config: Any) -> bool:
+    marker = getattr(text_config(config), MARKER, None)
+    return isinstance(marker, dict) and marker.get("default") is True
 
 
 def marked_plan(config: Any) -> QuantPlan | None:

@@ -1,16 +1,37 @@
 """Calling a model by hand, whatever its placement and the version of transformers."""
 
+import collections
 import contextlib
 import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
+
+
+def unwrapped(model: Any) -> Any:
+    """The transformers model inside `torch.compile`, an adapter or another wrapper."""
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    if (inner := next((module for module in modules if isinstance(module, PreTrainedModel)), None)) is None:
+        raise TypeError(f"Pass a transformers model, or a module that wraps one, and not a {type(model).__name__}.")
+    return inner
+
+
+def layer_devices(model: Any) -> dict[int, torch.device]:
+    """Where each layer computes. accelerate moves an offloaded one to a device that its hook names."""
+    devices: dict[int, torch.device] = collections.defaultdict(lambda: input_device(model))
+    for module in unwrapped(model).get_decoder().modules():
+        weight, hook = next(module.parameters(), None), getattr(module, "_hf_hook", None)
+        if isinstance(getattr(module, "layer_idx", None), int) and weight is not None:
+            place = getattr(hook, "execution_device", None) if weight.is_meta else weight.device
+            devices[module.layer_idx] = input_device(model) if place is None else torch.device(place)
+    return devices
 
 
 def cache_argument(model: Any) -> str:
     """The name under which this version of transformers passes a cache, and returns it."""
-    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    return "cache" if "cache" in inspect.signature(unwrapped(model).forward).parameters else "past_key_values"
 
 
 def input_device(model: Any) -> torch.device:

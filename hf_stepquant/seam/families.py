@@ -41,7 +41,8 @@ def state_shape(config: Any) -> StateShape:
     family = text.model_type.removesuffix("_text")
     if type(text).__module__.startswith("transformers_modules"):
         raise ValueError(remote_code(family))
-    layers = tuple(i for i, kind in enumerate(getattr(text, "layer_types", None) or ()) if kind == "linear_attention")
+    kinds = (getattr(text, "layer_types", None) or ())[: getattr(text, "num_hidden_layers", None)]
+    layers = tuple(index for index, kind in enumerate(kinds) if kind == "linear_attention")
     if family not in GATES or not layers:
         raise ValueError(
             f"This {family} model has no delta-rule layer, so there is no recurrent state to pack. Use another cache "

@@ -1,43 +1,103 @@
 """Teaching `generate` the name "stepquant"."""
 
 import copy
+import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
-from transformers import DynamicCache, GenerationConfig, GenerationMixin
+from transformers import Cache, DynamicCache, GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.generation import configuration_utils
 
-from .binding import get_plan
+from .attention import attention_options
+from .binding import get_plan, has_plan, packs_by_default
 from .bypass import check_layers
 from .cache import StepQuantRecurrentCache, resolve_plan
-from .patching import wrap
+from .patching import absence, wrap_if_there
+
+logger = logging.getLogger("hf_stepquant")
 
 NAME = "stepquant"
-_OPTIONS = ("plan", "backend", "max_cache_len", "offloading", "side_stream")
+_OPTIONS = ("plan", "backend", "max_cache_len", "offloading", "side_stream", "attention")
+_TOLD = "_stepquant_told_unused"
 _MODES = ("greedy_search", "sample", "beam_search", "beam_sample", "assisted_generation")
 
 
 def install() -> None:
     module: Any = configuration_utils
-    if NAME not in module.ALL_CACHE_IMPLEMENTATIONS:
-        module.ALL_CACHE_IMPLEMENTATIONS += (NAME,)
-    wrap(GenerationMixin, "_prepare_cache_for_generation", _prepare_cache)
-    wrap(GenerationConfig, "get_generation_mode", _check_mode)
-    wrap(GenerationMixin, "generate", _refuse_custom_loop)
-    wrap(GenerationMixin, "_assisted_decoding", _stop_recording_afterwards)
+    feature = f'cache_implementation="{NAME}"'
+    # Without the first, the name would give a stock cache. transformers refuses a name that it does not have.
+    if wrap_if_there(GenerationMixin, "_prepare_cache_for_generation", _prepare_cache, feature):
+        if not hasattr(module, "ALL_CACHE_IMPLEMENTATIONS"):
+            logger.warning("%s", absence(module, "ALL_CACHE_IMPLEMENTATIONS", feature))
+        elif NAME not in module.ALL_CACHE_IMPLEMENTATIONS:
+            module.ALL_CACHE_IMPLEMENTATIONS += (NAME,)
+    wrap_if_there(GenerationConfig, "get_generation_mode", _check_mode, "refusing decoding modes from the Hub")
+    wrap_if_there(GenerationMixin, "generate", _generate, "default=True, and refusing custom_generate")
+    wrap_if_there(GenerationMixin, "_assisted_decoding", _stop_recording_afterwards, "a turn after assisted decoding")
+    wrap_if_there(GenerationMixin, "init_continuous_batching", _point_to_vllm, "refusing generate_batch")
 
 
-def _refuse_custom_loop(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(kwargs.get("custom_generate"), str):
-        names = (
-            getattr(c, "cache_implementation", None) for c in (kwargs.get("generation_config"), model.generation_config)
+def _chosen_cache(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The cache that a call of `generate` is given or names, if any."""
+    given = (value for value in kwargs.values() if isinstance(value, Cache))
+    configs = (kwargs.get("generation_config"), *args[1:2], model.generation_config)
+    named = next(filter(None, (getattr(config, "cache_implementation", None) for config in configs)), None)
+    return next(given, kwargs.get("cache_implementation", named))
+
+
+def _refuse_custom_loop(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if (chosen := _chosen_cache(model, args, kwargs)) == NAME or (chosen is None and packs_by_default(model)):
+        raise ValueError(
+            "The stepquant cache cannot serve custom_generate, whose code may build an FP32 cache of its own. If "
+            "that code takes a cache, pass it a StepQuantRecurrentCache instead of cache_implementation."
         )
-        if kwargs.get("cache_implementation", next(filter(None, names), None)) == NAME:
-            raise ValueError(
-                "The stepquant cache cannot serve custom_generate, whose code may build an FP32 cache of its own. If "
-                "that code takes a cache, pass it a StepQuantRecurrentCache instead of cache_implementation."
+
+
+def _own_loop(custom: Callable[..., Any], *args: Any, model: Any, **kwargs: Any) -> Any:
+    _refuse_custom_loop(model, args, kwargs)
+    return custom(*args, model=model, **kwargs)
+
+
+def guard_own_loop(model: Any) -> None:
+    """`from_pretrained` puts a folder's own custom_generate in the place of the method."""
+    if isinstance(custom := vars(model).get("generate"), functools.partial):
+        model.generate = functools.partial(_own_loop, custom.func, **custom.keywords)
+
+
+def _generate(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(kwargs.get("custom_generate"), str):
+        _refuse_custom_loop(model, args, kwargs)
+    elif _chosen_cache(model, args, kwargs) is None and isinstance(model, PreTrainedModel) and has_plan(model):
+        if packs_by_default(model):
+            if kwargs.get("use_cache") is not False:
+                kwargs["cache_implementation"] = NAME
+        elif not vars(model).get(_TOLD):
+            vars(model)[_TOLD] = True
+            logger.warning(
+                'This model has a STEPQuant plan, but is generating with an FP32 state. Pass cache_implementation="%s", '
+                "or make that its default with attach(model, plan, default=True).",
+                NAME,
             )
     return stock(model, *args, **kwargs)
+
+
+def _point_to_vllm(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    if has_plan(model) or _chosen_cache(model, (None, *args), kwargs) == NAME:
+        raise ValueError(
+            "transformers' continuous batching, which generate_batch uses, cannot serve a recurrent state. vLLM can, "
+            "with a packed one: run hf-stepquant serve MODEL."
+        )
+    return stock(model, *args, **kwargs)
+
+
+def _warn_of_padding_between_turns(cache: StepQuantRecurrentCache, mask: Any) -> None:
+    seen = cache.get_seq_length()
+    if seen and getattr(mask, "ndim", 0) == 2 and (mask[:, int(seen) - 1 :].long().diff() < 0).any():
+        logger.warning(
+            "The new tokens are padded, and padding after a conversation's start disturbs any recurrent state. Read each "
+            "row's new tokens by themselves, and then join the caches with StepQuantRecurrentCache.concatenate."
+        )
 
 
 def _stop_recording_afterwards(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -86,7 +146,12 @@ def _prepare_cache(
         cache = model_kwargs[given[0]]
         if options.get("plan") is not None and resolve_plan(model.config, options["plan"]) != cache.plan:
             raise ValueError("The cache holds another plan than the one in cache_config. Pass only one of the two.")
+        if options.get("attention") is not None and attention_options(options["attention"]) != cache.attention:
+            raise ValueError(
+                "The cache has other attention options than those in cache_config. Pass only one of the two."
+            )
         check_layers(model, cache.plan.shape)
+        _warn_of_padding_between_turns(cache, model_kwargs.get("attention_mask"))
         if named:  # Stock refuses a name beside a cache, but here they agree.
             generation_config = copy.copy(generation_config)
             generation_config.cache_implementation = None
@@ -94,6 +159,8 @@ def _prepare_cache(
 
     if options.get("plan") is None:
         options["plan"] = get_plan(model)
+    if options.get("max_cache_len") is None and (length := getattr(generation_config, "max_cache_len", None)):
+        options["max_cache_len"] = max(length, generation_config.max_length - 1)  # As for the stock static cache.
     cache = StepQuantRecurrentCache(model.config, **options)
     check_layers(model, cache.plan.shape)
     # The stock method builds a DynamicCache for a name that it doesn't know.

@@ -1,8 +1,29 @@
 """Wrapping a function of transformers, once."""
 
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any
+
+import transformers
+
+logger = logging.getLogger("hf_stepquant")
+
+
+def absence(owner: Any, name: str, feature: str) -> str:
+    return (
+        f"transformers {transformers.__version__} has no {owner.__name__}.{name}, which hf_stepquant needs for "
+        f"{feature}. Upgrade hf_stepquant, or install an earlier transformers."
+    )
+
+
+def wrap_if_there(owner: Any, name: str, around: Callable[..., Any], feature: str) -> bool:
+    """If a later transformers has renamed the function, only `feature` is lost."""
+    if not hasattr(owner, name):
+        logger.warning("%s", absence(owner, name, feature))
+        return False
+    wrap(owner, name, around)
+    return True
 
 
 def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:

@@ -22,7 +22,7 @@ from ..shape import StateShape
 from ..state import PackedState
 from .advancing import advance, expect, start, take_expected
 from .families import FUNCTIONS, GATES
-from .patching import wrap
+from .patching import absence, wrap
 
 # When set, this takes every call that this thread makes without a packed state, as `listener(stock, *arguments)`.
 listener: contextvars.ContextVar[Callable[..., Any] | None] = contextvars.ContextVar("listener", default=None)
@@ -52,6 +52,10 @@ def stock_step(shape: StateShape) -> Callable[[Tensor, Token], Tensor]:
 def intercept(family: str) -> None:
     """Wrap one family's functions. A family that nobody packs is never imported or touched."""
     module = _modeling(family)
+    needed = [(LinearAttentionLayer, "update_conv_state"), *((module, name) for name in FUNCTIONS[GATES[family]])]
+    for owner, name in needed:
+        if not hasattr(owner, name):
+            raise ImportError(absence(owner, name, f"{family} models"))
     with _lock:
         wrap(LinearAttentionLayer, "update_conv_state", _around_convolution)
         for name in FUNCTIONS[GATES[family]]:

@@ -22,13 +22,15 @@ from .binding import (
     check_fits,
     get_plan,
     load_marked_plan,
+    marked_default,
     marked_digest,
     marker_for,
-    note_missing_plan,
+    note_problem,
     refresh_marker,
 )
-from .generation import NAME
-from .patching import wrap
+from .families import text_config
+from .generation import NAME, guard_own_loop
+from .patching import wrap_if_there
 
 logger = logging.getLogger("hf_stepquant")
 
@@ -36,22 +38,29 @@ _HUB_OPTIONS = ("cache_dir", "force_download", "proxies", "local_files_only", "t
 
 
 def install() -> None:
-    wrap(PreTrainedModel, "save_pretrained", _save_model)
-    wrap(PreTrainedModel, "_get_files_timestamps", _timestamps_without_plan)
-    wrap(PreTrainedModel, "_upload_modified_files", _upload_with_card)
-    wrap(GenerationConfig, "save_pretrained", _save_generation_config)
-    wrap(GenerationMixin, "adjust_generation_fn", _load_plan)
+    wrap_if_there(PreTrainedModel, "save_pretrained", _save_model, "saving a plan with its model")
+    wrap_if_there(
+        PreTrainedModel, "_get_files_timestamps", _timestamps_without_plan, "pushing a plan as its model is saved"
+    )
+    wrap_if_there(
+        PreTrainedModel, "_upload_modified_files", _upload_with_card, "describing a plan in a pushed model's card"
+    )
+    wrap_if_there(GenerationConfig, "save_pretrained", _save_generation_config, "saving folders that load without it")
+    wrap_if_there(GenerationMixin, "adjust_generation_fn", _load_plan, "loading a plan from a revision or a subfolder")
 
 
-def attach_to_folder(folder: str | os.PathLike[str], plan: QuantPlan) -> Path:
-    """Make `plan` that of the model saved in `folder`, and return the plan's path. The weights are not touched."""
+def attach_to_folder(folder: str | os.PathLike[str], plan: QuantPlan, default: bool = False) -> Path:
+    """Make `plan` that of the model saved in `folder`, and return the plan's path. The weights are not touched.
+
+    `default` is as for `attach`.
+    """
     path = Path(folder, "config.json")
     if not path.is_file():
         raise FileNotFoundError(f"'{folder}' has no config.json. Name a model's folder, or use plan.save_pretrained.")
     check_fits(plan, AutoConfig.from_pretrained(folder, trust_remote_code=False))
     # Edited as JSON, because saving the config anew would rewrite it for this version of transformers.
     config = json.loads(path.read_bytes())
-    (config.get("text_config") or config)[MARKER] = marker_for(plan)
+    (config.get("text_config") or config)[MARKER] = marker_for(plan, default)
     written = plan._write(folder)
     replace_file(path, (json.dumps(config, indent=2) + "\n").encode())
     update_card(Path(folder), plan)
@@ -64,10 +73,16 @@ def _arguments(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str
 
 def _save_model(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     try:
-        plan = get_plan(model)
+        if (plan := get_plan(model)) is not None:
+            check_fits(plan, model.config)  # Layers may have been pruned since it was attached.
     except (FileNotFoundError, ValueError) as error:  # No reason to refuse to save the weights.
         logger.warning("Saving the model without its plan. %s", error)
-        return stock(model, *args, **kwargs)
+        fields = vars(text_config(model.config))
+        marker = {MARKER: fields.pop(MARKER)} if MARKER in fields else {}
+        try:
+            return stock(model, *args, **kwargs)
+        finally:
+            fields.update(marker)
     refresh_marker(model)
     arguments = _arguments(stock, model, *args, **kwargs)
     folder = Path(arguments["save_directory"])
@@ -106,6 +121,7 @@ def _save_generation_config(stock: Callable[..., Any], config: Any, *args: Any, 
 def _load_plan(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     """`from_pretrained` calls the stock method with the source of the weights, and all that it takes to reach it."""
     result = stock(model, *args, **kwargs)
+    guard_own_loop(model)
     if (digest := marked_digest(model.config)) is None:
         return result
     arguments = _arguments(stock, model, *args, **kwargs)
@@ -114,11 +130,11 @@ def _load_plan(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any)
         return result
     try:
         plan = load_marked_plan(source, **{name: arguments[name] for name in _HUB_OPTIONS})
-    except FileNotFoundError as error:
+        attach(model, plan, marked_default(model.config))
+    except (FileNotFoundError, ValueError) as error:
         logger.warning("%s", error)
-        note_missing_plan(model, str(error))
+        note_problem(model, error)
         return result
-    attach(model, plan)
     if plan.digest != digest:
         logger.warning("The plan file in '%s' has been replaced since the model was saved. Using the new one.", source)
     return result
