@@ -18,6 +18,7 @@ from ..seam import evaluating, input_device, plan_for
 
 _COLUMNS = {"prompt": ("prompt", "question", "problem"), "answer": ("answer", "target")}
 LONGER = 1.1
+_REPLY = "The end of a reply"
 
 
 def read_questions(data: Any) -> Iterator[tuple[str, str]]:
@@ -49,6 +50,18 @@ def encode_prompt(tokenizer: Any, prompt: str, chat: bool) -> list[int]:
     return token_ids
 
 
+def end_tokens(model: Any, tokenizer: Any, chat: bool) -> set[int]:
+    """A chat template may close a turn with a token that neither the model nor the tokenizer names as an end."""
+    named = model.generation_config.eos_token_id
+    ends = {*(named if isinstance(named, list) else [named]), tokenizer.eos_token_id} - {None}
+    if chat:
+        turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _REPLY}]
+        closing = tokenizer.apply_chat_template(turns, tokenize=False).rpartition(_REPLY)[2]
+        tokens = tokenizer(closing, add_special_tokens=False)["input_ids"]
+        ends.update([token for token in tokens if token in tokenizer.added_tokens_decoder][:1])
+    return ends
+
+
 def _generate(model: Any, prompts: Sequence[list[int]], ends: set[int], **options: Any) -> list[list[int]]:
     """Each prompt's greedy continuation, up to and with its end token."""
     rows = [torch.tensor(prompt, device=input_device(model)) for prompt in prompts]
@@ -70,6 +83,7 @@ def compare_answers(
     data: Any,
     *,
     plan: QuantPlan | str | os.PathLike[str] | None = None,
+    attention: Mapping[str, Any] | None = None,
     tokenizer: Any = None,
     max_new_tokens: int = 1024,
     chat: bool = False,
@@ -94,8 +108,7 @@ def compare_answers(
     if not (questions := list(itertools.islice(read_questions(data), limit))):
         raise ValueError("There are no prompts. Pass data with the columns 'prompt' and 'answer'.")
     prompts = [encode_prompt(tokenizer, prompt, chat) for prompt, _ in questions]
-    named = model.generation_config.eos_token_id
-    ends = {*(named if isinstance(named, list) else [named]), tokenizer.eos_token_id} - {None}
+    ends = end_tokens(model, tokenizer, chat)
 
     def run(name: str, **cache: Any) -> dict[str, Any]:
         outputs = []
@@ -114,7 +127,7 @@ def compare_answers(
 
     with evaluating(model):
         fp32 = run("FP32", cache_implementation="dynamic", cache_config=None)
-        packed = run("the plan", cache_implementation="stepquant", cache_config={"plan": plan})
+        packed = run("the plan", cache_implementation="stepquant", cache_config={"plan": plan, "attention": attention})
     warnings = []
     if not fp32["exact_match"]:
         warnings.append("Even with an FP32 state no answer matches, so that figure says nothing about the plan.")

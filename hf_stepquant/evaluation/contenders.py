@@ -1,6 +1,6 @@
 """The state formats in a comparison: plans, and the baselines and ablations of the STEPQuant paper."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from hf_stepquant_kernels import PIVOT
 from ..budget import least_nbytes
 from ..calibration import Statistics, collect_statistics
 from ..plan import QuantPlan
-from ..seam import StateFormat
+from ..seam import StateFormat, attention_options
 from ..shape import StateShape
 from .baselines import round_dual_scale, round_mixed_rows, round_rows
 
@@ -28,6 +28,7 @@ class Contender(NamedTuple):
     simulated: bool
     format: StateFormat
     budget: float | None = None
+    attention: Mapping[str, Any] | None = None
 
     def describe(self) -> dict[str, Any]:
         return {name: value for name, value in self._asdict().items() if name != "format"}
@@ -38,6 +39,15 @@ FP32 = Contender("FP32", "exact", 32, False, lambda state, _: state)
 
 def packed(name: str, group: str, plan: QuantPlan, budget: float | None = None) -> Contender:
     return Contender(name, group, plan.bits_per_value, False, plan, budget)
+
+
+def under_test(plan: QuantPlan, attention: Mapping[str, Any] | None) -> list[Contender]:
+    """FP32 and the plan. With quantised attention, also that alone, and both together."""
+    ours = packed("this plan", "plan", plan)
+    if attention is None:
+        return [FP32, ours]
+    both: dict[str, Any] = {"group": "attention", "attention": attention_options(attention)}
+    return [FP32, ours, FP32._replace(name="attention alone", **both), ours._replace(name="plan and attention", **both)]
 
 
 def _simulated(name: str, group: str, bits: float, rounding: Callable[[Tensor, int], Tensor]) -> Contender:

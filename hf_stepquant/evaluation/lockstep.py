@@ -1,6 +1,7 @@
 """Decoding the same tokens in several formats at once, so that no distribution over the vocabulary is kept."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,13 @@ class Scores(NamedTuple):
     top_tokens: Tensor
 
 
+def _decoder(model: Any, contenders: Sequence[Contender], backend: str) -> Callable[[Tensor], Tensor]:
+    """Quantised attention may round all the rows of a batch together, so such a contender gets a batch of its own."""
+    runs = [list(run) for _, run in itertools.groupby(contenders, lambda x: x.attention and x.name)]
+    batches = [SideBySide(model, [x.format for x in run], backend, run[0].attention) for run in runs]
+    return lambda token_ids: torch.cat([logits_after(token_ids) for logits_after in batches])
+
+
 def score(
     model: Any,
     token_ids: Tensor,
@@ -33,10 +41,7 @@ def score(
     scores = torch.empty(3, len(contenders), len(token_ids), len(positions), dtype=torch.float64)
     with evaluating(model), tqdm(total=len(batches) * len(positions), desc=purpose, unit="step") as progress:
         for batch, rows in zip(batches, scores.split(batch_size, dim=2), strict=True):
-            batch, logits_after = (
-                batch.to(input_device(model)),
-                SideBySide(model, [x.format for x in contenders], backend),
-            )
+            batch, logits_after = batch.to(input_device(model)), _decoder(model, contenders, backend)
             logits_after(batch[:, :prompt_length])
             for step, position in enumerate(positions):
                 every = logits_after(batch[:, position, None]).float().log_softmax(-1)

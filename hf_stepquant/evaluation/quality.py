@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +11,7 @@ from ..calibration.data import load_samples
 from ..plan import QuantPlan
 from ..rows import WIKITEXT
 from ..seam import check_layers, plan_for
-from .contenders import FP32, Contender, packed, rivals
+from .contenders import Contender, rivals, under_test
 from .lockstep import Scores, score
 
 WIKITEXT_TEST = ":".join((*WIKITEXT, "test"))
@@ -24,6 +24,7 @@ def evaluate_plan(
     data: Any = None,
     *,
     plan: QuantPlan | str | os.PathLike[str] | None = None,
+    attention: Mapping[str, Any] | None = None,
     tokenizer: Any = None,
     baselines: bool = True,
     sweep: bool = False,
@@ -40,6 +41,7 @@ def evaluate_plan(
     Args:
         data: As for `calibrate`. By default, the test split of WikiText-2.
         plan: By default the model's own, or 8-bit codes if it has none.
+        attention: As for the cache. The report then gives what it costs alone, and together with the plan.
         baselines: Also measure the paper's method, baselines and ablations, at the nominal budget nearest the plan's.
         sweep: Also measure both methods over their budgets.
         max_kl: Name the smallest budget of the sweep whose mean KL is at most this. Implies `sweep`.
@@ -60,7 +62,7 @@ def evaluate_plan(
             "Use longer segments, or a shorter prompt."
         )
 
-    contenders = [FP32, packed("this plan", "plan", plan)]
+    contenders = under_test(plan, attention)
     if shared:
         if len(token_ids) < 2:
             raise ValueError("One row cannot both calibrate and test. Pass more rows, or calibration_data.")

@@ -1,12 +1,13 @@
 """Whether a model still finds a value that it saw long ago. A mean KL on prose can hide the loss of one fact."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from ..calibration.data import load_samples, saved_tokenizer
 from ..plan import QuantPlan
 from ..seam import check_layers, plan_for
-from .contenders import FP32, packed, rivals
+from .contenders import rivals, under_test
 from .lockstep import score
 from .probes import make_probes, word_ids
 
@@ -20,6 +21,7 @@ def evaluate_recall(
     model: Any,
     *,
     plan: QuantPlan | str | os.PathLike[str] | None = None,
+    attention: Mapping[str, Any] | None = None,
     tokenizer: Any = None,
     baselines: bool = True,
     sweep: bool = False,
@@ -39,7 +41,7 @@ def evaluate_recall(
         raise ValueError(f"batch_size and num_samples must be positive, and length at most {MAX_LENGTH:,}.")
     words = word_ids(tokenizer)
     token_ids, distances = make_probes(words, num_samples, length, seed)
-    contenders = [FP32, packed("this plan", "plan", plan)]
+    contenders = under_test(plan, attention)
     if baselines or sweep:
         if calibration_data is None:
             calibration_ids = make_probes(words, num_samples, length, seed + 1).token_ids

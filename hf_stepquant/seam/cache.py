@@ -1,19 +1,28 @@
 """The cache."""
 
+import copy
+import functools
 import logging
 import os
 import weakref
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, StaticCache
 
 from ..budget import uncalibrated_plan
 from ..plan import QuantPlan
 from ..state import PackedState, Workspace
+from . import batching
 from .advancing import expect
+from .attention import attention_options, can_reorder, is_quantised, quantise_attention
 from .binding import check_fits, get_plan, marked_plan
-from .families import state_shape
+from .calling import unwrapped
+from .conversations import load_conversation, save_conversation
+from .families import state_shape, text_config
 from .layer import PackedLayer
 from .recurrence import intercept
 
@@ -33,6 +42,8 @@ class StepQuantRecurrentCache(Cache):
         max_cache_len: Makes the attention layers static at this length, for `torch.compile`.
         offloading: Keeps the attention layers on the CPU between uses, as the stock cache does.
         side_stream: Rounds each layer's state on a second CUDA stream while later layers compute. Experimental.
+        attention: Quantises the attention layers too, with transformers' own layers: a "backend" ("hqq", "quanto" or
+            "fp8") and its options, such as "nbits".
     """
 
     def __init__(
@@ -44,21 +55,109 @@ class StepQuantRecurrentCache(Cache):
         max_cache_len: int | None = None,
         offloading: bool = False,
         side_stream: bool = False,
+        attention: Mapping[str, Any] | None = None,
     ) -> None:
         if side_stream and max_cache_len is not None:
             raise ValueError("side_stream cannot be part of a compiled step. Leave out either it or max_cache_len.")
+        if attention is not None and (offloading or max_cache_len is not None):
+            raise ValueError(f"Quantised attention cannot serve {'offloading' if offloading else 'max_cache_len'}.")
+        self.attention = None if attention is None else attention_options(attention)
         workspace = Workspace(backend, side_stream)
         self.plan = resolve_plan(config, plan)
         intercept(self.plan.shape.model_type)
         stock = DynamicCache(config=config) if max_cache_len is None else StaticCache(config, max_cache_len)
-        layers: list[Any] = list(stock.layers)
+        layers: list[Any] = stock.layers[: text_config(config).num_hidden_layers]
         for index in self.plan.shape.layers:
             layers[index] = PackedLayer(self.plan, index, workspace, layers[index].number_of_states)
+        if self.attention is not None:
+            quantise_attention(layers, self.plan.shape.layers, self.attention)
+        self._empty_layers = copy.deepcopy(layers)
         super().__init__(layers=layers, offloading=offloading, offload_only_non_sliding=max_cache_len is not None)
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
         intercept(self.plan.shape.model_type)
+
+    def _empty_copy(self) -> "StepQuantRecurrentCache":
+        empty = copy.copy(self)
+        empty.layers = copy.deepcopy(self._empty_layers)
+        return empty
+
+    def save_pretrained(self, folder: str | os.PathLike[str], model: Any) -> Path:
+        """Write the whole cache to `stepquant/conversation.safetensors` under `folder`, and return that path."""
+        check_fits(self.plan, unwrapped(model).config)
+        return save_conversation(self, folder, model)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        folder: str | os.PathLike[str],
+        model: Any,
+        plan: QuantPlan | str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> "StepQuantRecurrentCache":
+        """Load a saved cache onto the model's devices. The weights and the plan must be those that it was saved with.
+
+        `options` are the constructor's, but for `attention`, which the file has.
+        """
+        model = unwrapped(model)
+        plan = plan_for(model, plan)
+        return load_conversation(folder, model, plan, functools.partial(cls, model.config, plan, **options))
+
+    @staticmethod
+    def concatenate(caches: Sequence["StepQuantRecurrentCache"]) -> tuple["StepQuantRecurrentCache", Tensor]:
+        """A new cache with a row for each of these single conversations, padded on the left, and its attention mask."""
+        return batching.concatenate(list(caches))
+
+    def split(self, attention_mask: Tensor | None = None) -> list["StepQuantRecurrentCache"]:
+        """A new cache for each row, without its padding. The mask need not cover the tokens that came after that."""
+        return batching.split(self, attention_mask)
+
+    def to(self, device: torch.device | str) -> "StepQuantRecurrentCache":
+        """Move every layer, and return this cache."""
+        device = torch.empty(0, device=device).device
+        for layer in self.layers:
+            if isinstance(layer, PackedLayer):
+                layer.move_state(device)
+            vars(layer).update(batching.moved(vars(layer), device))
+        return self
+
+    def _refuse_with_quantised_attention(self, use: str) -> None:
+        if self.attention is not None:
+            raise ValueError(f"Quantised attention cannot serve {use}. Leave out attention.")
+
+    def activate_past_recording(self, *args: Any, **kwargs: Any) -> None:
+        self._refuse_with_quantised_attention("assisted or prompt-lookup decoding, which roll tokens back")
+        super().activate_past_recording(*args, **kwargs)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        self._refuse_with_quantised_attention("crop")
+        super().crop(tokens_to_remove)
+
+    def reorder_cache(self, beam_idx: Any) -> None:
+        if not all(map(can_reorder, filter(is_quantised, self.layers))):
+            self._refuse_with_quantised_attention("beam search, or selecting rows, in this version of transformers")
+        super().reorder_cache(beam_idx)
+
+    def batch_select_indices(self, indices: Any) -> None:
+        if self.attention is None:
+            super().batch_select_indices(indices)
+        elif self._states:  # A quantised layer would select among its newest tokens only.
+            self.reorder_cache(self._rows()[torch.as_tensor(indices, device="cpu")])
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if self.attention is None:
+            super().batch_repeat_interleave(repeats)
+        elif self._states:
+            self.reorder_cache(self._rows().repeat_interleave(repeats))
+
+    def _rows(self) -> Tensor:
+        return torch.arange(len(next(iter(self._states.values()))), device="cpu")
+
+    def reset(self) -> None:
+        super().reset()
+        for index in (index for index, layer in enumerate(self.layers) if is_quantised(layer)):
+            self.layers[index] = copy.deepcopy(self._empty_layers[index])  # transformers 5.17 would keep the codes.
 
     def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
         """A layer that asks would go on to feed its drafts one at a time. A packed state takes them all at once."""
@@ -93,7 +192,8 @@ class StepQuantRecurrentCache(Cache):
 
 def plan_for(model: Any, plan: QuantPlan | str | os.PathLike[str] | None) -> QuantPlan:
     """The plan that `generate` would use."""
-    return resolve_plan(model.config, get_plan(model) if plan is None else plan)
+    plan = get_plan(model) if plan is None else plan
+    return resolve_plan(unwrapped(model).config, plan)
 
 
 def resolve_plan(config: Any, plan: QuantPlan | str | os.PathLike[str] | None) -> QuantPlan:

@@ -10,6 +10,7 @@ from transformers import DynamicCache
 from ..plan import QuantPlan
 from ..state import Workspace
 from .advancing import advance
+from .attention import attention_options, quantise_attention
 from .calling import cache_argument
 from .families import state_shape
 from .layer import PackedLayer
@@ -25,10 +26,13 @@ class SideBySide:
     A stock cache holds everything but the recurrent states.
     """
 
-    def __init__(self, model: Any, formats: Sequence[StateFormat], backend: str) -> None:
+    def __init__(self, model: Any, formats: Sequence[StateFormat], backend: str, attention: Any = None) -> None:
         self._model, self._formats, self._shape = model, formats, state_shape(model.config)
         self._workspace = Workspace(backend, side_stream=False)
-        self._options = {cache_argument(model): DynamicCache(config=model.config), "use_cache": True}
+        cache = DynamicCache(config=model.config)
+        if attention is not None:
+            quantise_attention(cache.layers, self._shape.layers, attention_options(attention))
+        self._options = {cache_argument(model): cache, "use_cache": True}
         self._states: dict[int, list[Any]] = {index: [None] * len(formats) for index in self._shape.layers}
 
     def __call__(self, token_ids: Tensor) -> Tensor:

@@ -1,0 +1,62 @@
+"""transformers' own quantised layers for the attention cache, which its `QuantizedCache` refuses to hybrid models."""
+
+import inspect
+from collections.abc import Container, Mapping
+from typing import Any
+
+from transformers import DynamicLayer, cache_utils
+
+_LAYERS = {"hqq": "HQQQuantizedLayer", "quanto": "QuantoQuantizedLayer", "fp8": "Fp8QuantizedLayer"}
+
+
+def _layer_class(backend: Any) -> Any:
+    offered = [name for name, layer in _LAYERS.items() if hasattr(cache_utils, layer)]
+    if backend not in offered:
+        raise ValueError(f"The attention backend must be one of {offered} in this transformers, not {backend!r}.")
+    return getattr(cache_utils, _LAYERS[backend])
+
+
+def attention_options(attention: Any) -> dict[str, Any]:
+    """The backend and every one of its options, with transformers' defaults filled in."""
+    if not isinstance(attention, Mapping):
+        raise TypeError(f'attention must be a dictionary such as {{"backend": "hqq", "nbits": 4}}, not {attention!r}.')
+    parameters = inspect.signature(_layer_class(attention.get("backend"))).parameters.values()
+    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+    for name, value in attention.items():
+        if name != "backend" and name not in defaults:
+            raise ValueError(f"The {attention['backend']} attention backend takes {list(defaults)}, and not {name!r}.")
+        if name != "backend" and (type(value) is not int or value < (-1 if name.startswith("axis") else 1)):
+            raise ValueError(f"The attention option {name} cannot be {value!r}.")
+    return {**defaults, **attention}
+
+
+def quantise_attention(layers: list[Any], recurrent: Container[int], options: Mapping[str, Any] | None) -> None:
+    """Replace the attention layers among a cache's. With no options, only check that they could be."""
+    for index in (index for index in range(len(layers)) if index not in recurrent):
+        if type(layers[index]) is not DynamicLayer:
+            raise ValueError(
+                f"Quantised attention cannot serve layer {index}, a {type(layers[index]).__name__}. transformers "
+                "quantises only plain, full attention. Leave out attention."
+            )
+        if options is not None:
+            layers[index] = _layer_class(options["backend"])(**{k: v for k, v in options.items() if k != "backend"})
+
+
+def is_quantised(layer: Any) -> bool:
+    return isinstance(layer, getattr(cache_utils, "BaseQuantizedLayer", cache_utils.QuantizedLayer))
+
+
+def can_reorder(layer: Any) -> bool:
+    """In transformers 5.17, a quantised layer would reorder only the tokens that it has not yet quantised."""
+    return type(layer).reorder_cache is not DynamicLayer.reorder_cache
+
+
+def quantised_nbytes(dense_nbytes: int, itemsize: int, context: int, options: Mapping[str, Any]) -> int:
+    """The most that quantised layers hold, for what takes `dense_nbytes` without them. The newest tokens stay dense."""
+    values = dense_nbytes // itemsize
+    if options["backend"] == "fp8":
+        return values
+    dense = min(options["residual_length"], context) - 1
+    code_nbytes = 0.4 if options["nbits"] == 3 else options["nbits"] / 8  # Ten 3-bit codes fill a word.
+    each = code_nbytes + 2 * itemsize / options["q_group_size"]
+    return round(values // context * ((context - dense) * each + dense * itemsize))

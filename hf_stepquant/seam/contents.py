@@ -1,0 +1,161 @@
+"""What each kind of cache layer holds, as named tensors, and filling an empty layer from them."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicLayer, StaticLayer
+
+from hf_stepquant_kernels.portable import export_pages, import_pages
+
+from .attention import is_quantised
+from .layer import PackedLayer
+
+# Sparse attention keeps these beside its keys, under names that depend on the version of transformers.
+_INDEXES = ("compressed_states", "compression_tails")
+_SIDES = ("keys", "values")
+
+
+def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def keys_and_values(layer: Any) -> tuple[Tensor, Tensor]:
+    """Those of an attention layer, as dense `[B, heads, tokens, width]` tensors."""
+    if isinstance(layer, StaticLayer):
+        return layer.keys[..., : int(layer.get_seq_length()), :], layer.values[..., : int(layer.get_seq_length()), :]
+    if not is_quantised(layer):
+        return layer.keys, layer.values
+    rows = getattr(layer, "_pending_beam_idx", None)
+    older = (
+        layer._dequantize(getattr(layer, f"_quantized_{side}"))[slice(None) if rows is None else rows]
+        for side in _SIDES
+    )
+    keys, values = (torch.cat([part, getattr(layer, side)], dim=-2) for part, side in zip(older, _SIDES, strict=True))
+    return keys, values
+
+
+def _leaves(name: str, held: Any) -> Iterator[tuple[str, Tensor]]:
+    """The plain tensors in what a quantiser returned."""
+    if isinstance(held, tuple):
+        held = {"codes": held[0], **(held[1] if isinstance(held[1], dict) else {"scale": held[1]})}
+    elif hasattr(held, "__tensor_flatten__"):
+        held = {part.strip("_"): getattr(held, part) for part in held.__tensor_flatten__()[0]}
+    if isinstance(held, dict):
+        for part, value in held.items():
+            yield from _leaves(f"{name}.{part}", value)
+    elif isinstance(held, Tensor):
+        yield name, held
+
+
+def _quantised_tensors(layer: Any) -> dict[str, Tensor]:
+    return dict(leaf for side in _SIDES for leaf in _leaves(f"quantised_{side}", getattr(layer, f"_quantized_{side}")))
+
+
+def check_keepable(layer: Any, index: int) -> None:
+    if getattr(layer, "record_past", False):
+        raise ValueError("The cache is recording tokens that may be rolled back. Let the speculation end first.")
+    if isinstance(layer, PackedLayer):
+        if layer.state is None or not layer.has_previous_state[0]:
+            raise ValueError("The cache is empty. Run the model with it first.")
+        if layer.state.layout.spec.geometry != layer.plan.shape.geometry:
+            raise ValueError(
+                "This process holds only its share of the heads, so its cache is not a whole conversation."
+            )
+    elif type(layer) is not StaticLayer and not (isinstance(layer, DynamicLayer) and not hasattr(layer, "conv_states")):
+        raise ValueError(
+            f"Layer {index}, a {type(layer).__name__}, cannot be saved or regrouped. Leave out max_cache_len."
+        )
+
+
+def convolution_states(layer: PackedLayer) -> dict[int, Tensor]:
+    return {index: state for index, state in layer.conv_states.items() if state is not None}
+
+
+def export_layer(layer: Any) -> dict[str, Tensor]:
+    if isinstance(layer, PackedLayer):
+        assert layer.state is not None
+        state = export_pages(layer.state.pages.cpu(), layer.plan._layout(layer.layer_idx, torch.device("cpu")))
+        tensors = {f"convolution.{index}": inputs for index, inputs in convolution_states(layer).items()}
+        return tensors | {f"state.{name}": tensor for name, tensor in state.items()}
+    if is_quantised(layer):
+        tensors = {"keys": layer.keys, "values": layer.values, **_quantised_tensors(layer)}
+        for side in _SIDES:
+            tensors[f"quantised_{side}.shape"] = torch.tensor(
+                layer._dequantize(getattr(layer, f"_quantized_{side}")).shape
+            )
+        rows = getattr(layer, "_pending_beam_idx", None)
+        return tensors if rows is None else {**tensors, "rows": rows}
+    tensors = dict(zip(_SIDES, keys_and_values(layer), strict=True))
+    tensors |= {f"{kind}.{name}": held for kind in _INDEXES for name, held in getattr(layer, kind, {}).items()}
+    return tensors if getattr(layer, "indexer_keys", None) is None else {**tensors, "indexer_keys": layer.indexer_keys}
+
+
+def fill_packed(layer: PackedLayer, pages: Tensor, convolutions: Mapping[int, Tensor], tokens: int) -> None:
+    layer.state_for(len(pages), layer.plan.shape.geometry.value_heads, pages.device).pages.copy_(pages)
+    for index, inputs in convolutions.items():
+        if not 0 <= index < layer.number_of_states or inputs.ndim < 2 or len(inputs) != len(pages):
+            raise ValueError(f"layer {layer.layer_idx} has no convolution state {index} of shape {tuple(inputs.shape)}")
+        layer.lazy_initialization(conv_states=inputs, state_idx=index)
+        layer.conv_states[index].copy_(inputs)  # type: ignore[union-attr]
+        layer.has_previous_state[index] = True
+    if hasattr(layer, "cumulative_length_linear"):
+        layer.cumulative_length_linear.fill_(tokens)
+
+
+def fill_attention(layer: Any, keys: Tensor, values: Tensor, tokens: int) -> None:
+    """A sliding window holds only the last of its tokens."""
+    held = min(tokens, layer.sliding_window - 1) if getattr(layer, "is_sliding", False) else tokens
+    if keys.ndim != 4 or keys.shape[:3] != values.shape[:3] or keys.shape[2] != held:
+        raise ValueError(f"keys and values must be [batch, heads, {held}, width], not {tuple(keys.shape)}")
+    if isinstance(layer, StaticLayer) and tokens > layer.max_cache_len:
+        raise ValueError(f"{tokens} tokens do not fit a max_cache_len of {layer.max_cache_len}")
+    layer.update(keys, values)
+    if held < tokens:
+        layer.cumulative_length = tokens
+
+
+def _import_quantised(layer: Any, tensors: Mapping[str, Tensor], dtype: torch.dtype, tokens: int) -> None:
+    """The layer quantises zeros of the right shape, and the saved tensors then take the place of its own."""
+    shapes, keys = [tensors[f"quantised_{side}.shape"].long().flatten().tolist() for side in _SIDES], tensors["keys"]
+    most = 8 * sum(tensor.nbytes for tensor in tensors.values())
+    if any(len(shape) != 4 or min(shape) < 1 or math.prod(shape) > most for shape in shapes):
+        raise ValueError(f"no quantised keys and values here have the shapes {shapes}")
+    if shapes[0][2] + (keys.shape[2] if keys.ndim == 4 else 0) != tokens:
+        raise ValueError(f"the quantised and the newest keys must come to {tokens} tokens")
+    layer.update(*(keys.new_zeros(shape, dtype=dtype) for shape in shapes))
+    for name, own in _quantised_tensors(layer).items():
+        if tensors[name].shape != own.shape:
+            raise ValueError(f"{name} must be of shape {tuple(own.shape)}")
+        own.copy_(tensors[name])
+    layer.keys, layer.values, layer.cumulative_length = keys.to(dtype), tensors["values"].to(dtype), tokens
+    if (rows := tensors.get("rows")) is not None:
+        if not hasattr(layer, "_pending_beam_idx") or rows.ndim != 1 or ((rows < 0) | (rows >= shapes[0][0])).any():
+            raise ValueError("the rows of the quantised keys are out of range, or need a later transformers")
+        layer._pending_beam_idx = rows.long()
+
+
+def import_layer(
+    layer: Any, tensors: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype, tokens: int
+) -> None:
+    """Fill an empty layer from the untrusted result of `export_layer`."""
+
+    def placed(tensor: Tensor) -> Tensor:
+        return tensor.to(device, dtype if tensor.is_floating_point() else tensor.dtype)
+
+    if isinstance(layer, PackedLayer):
+        pages = import_pages(under("state.", tensors), layer.plan._layout(layer.layer_idx, torch.device("cpu")))
+        convolutions = {int(index): placed(inputs) for index, inputs in under("convolution.", tensors).items()}
+        fill_packed(layer, pages.to(device), {0: placed(tensors["convolution.0"]), **convolutions}, tokens)
+    elif is_quantised(layer):
+        _import_quantised(layer, {name: tensor.to(device) for name, tensor in tensors.items()}, dtype, tokens)
+    else:
+        fill_attention(layer, placed(tensors["keys"]), placed(tensors["values"]), tokens)
+        if hasattr(layer, "indexer_keys"):
+            layer.update_indexer(placed(tensors["indexer_keys"]))
+        for kind in (kind for kind in _INDEXES if hasattr(layer, kind)):
+            getattr(layer, kind).update({name: placed(held) for name, held in under(f"{kind}.", tensors).items()})
+        if export_layer(layer).keys() != tensors.keys():
+            raise ValueError("its sparse attention was saved by a version of transformers that keeps other tensors")
