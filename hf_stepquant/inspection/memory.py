@@ -1,13 +1,16 @@
 """How much memory a number of requests needs, from a config alone."""
 
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from ..plan import QuantPlan
-from ..seam import footprint, resolve_plan
+from ..seam import MetaModel, attention_options, quantised_nbytes, resolve_plan
 
 MAX_CONTEXT = 2**22
+ADVISED_CHUNK = 512
 
 
 def plan_memory(
@@ -19,43 +22,100 @@ def plan_memory(
     gpu_nbytes: int = 80 * 2**30,
     dtype: torch.dtype | None = None,
     weights_nbytes: int | None = None,
+    weight_bits: float | None = None,
+    attention: Mapping[str, Any] | None = None,
+    prefill_chunk_size: int | None = None,
+    device: str = "cuda",
 ) -> dict[str, Any]:
-    """Bytes held with the FP32 state and with `plan`, and how many requests of `context` tokens fit in `gpu_nbytes`.
+    """Bytes held with an FP32 state, a BF16 state and `plan`, and how many requests of `context` tokens fit.
 
-    Activations and the allocator's slack are not counted. `dtype` is by default the config's, or else BF16. Weights are
-    counted in that dtype, so give `weights_nbytes` for quantised ones.
+    `peak` adds what `generate` takes while it reads all the prompts at once. The allocator's slack is not counted.
+
+    Args:
+        dtype: By default the config's, or else BF16.
+        weights_nbytes, weight_bits: The size of quantised weights, in all or for each. By default they are in `dtype`.
+        attention: As for the cache. It counts on the plan's side only, since transformers refuses it to these models.
+        device: On "cpu", a packed cache reads prompts with a kernel that needs less memory than transformers'.
     """
     if requests < 1 or not 1 <= context <= MAX_CONTEXT:
         raise ValueError(f"requests must be at least 1, and context from 1 to {MAX_CONTEXT:,} tokens.")
+    if weight_bits is not None and (weights_nbytes is not None or not 0 < weight_bits <= 32):
+        raise ValueError("Give either the size of the weights, or their bits: more than 0, and at most 32.")
+    if prefill_chunk_size is not None and prefill_chunk_size < 1:
+        raise ValueError("prefill_chunk_size must be positive.")
     plan, dtype = resolve_plan(config, plan), dtype or config.dtype or torch.bfloat16
-    held = footprint(config, dtype, context)
-    weights = held.weights if weights_nbytes is None else weights_nbytes
+    model, is_fused = MetaModel(config, dtype), device == "cpu"
+    stock = model.footprint(context, prefill_chunk_size, fused=False)
+    ours = model.footprint(context, prefill_chunk_size, fused=True) if is_fused else stock
+    if attention is not None:
+        model.check_attention_is_quantisable()
+        attention = attention_options(attention)
+        ours = ours._replace(attention=quantised_nbytes(ours.attention, dtype.itemsize, context, attention))
+    weights = model.weights if weights_nbytes is None else weights_nbytes
+    weights = weights if weight_bits is None else math.ceil(model.parameters * weight_bits / 8)
 
-    def with_state(state: int, basis: int = 0) -> dict[str, Any]:
+    def side(held: Any, state: int, basis: int = 0) -> dict[str, Any]:
         each = {"attention": held.attention, "convolution": held.convolution, "state": state}
         parts = {"weights": weights, "basis": basis, **{name: requests * nbytes for name, nbytes in each.items()}}
-        fit = max(gpu_nbytes - weights - basis, 0) // sum(each.values())
-        return {**parts, "total": sum(parts.values()), "per_request": sum(each.values()), "requests_that_fit": fit}
+        room, per_request = max(gpu_nbytes - weights - basis, 0), sum(each.values())
+        totals = {"total": sum(parts.values()), "peak": sum(parts.values()) + requests * held.prefill}
+        return {
+            **parts,
+            **totals,
+            "per_request": per_request,
+            "requests_that_fit": room // per_request,
+            "requests_that_fit_one_prefill": max(room - held.prefill, 0) // per_request,
+            "requests_that_fit_all_prefill": room // (per_request + held.prefill),
+        }
 
-    fp32, packed = with_state(4 * plan.shape.values), with_state(plan.nbytes_per_request, plan.shared_nbytes)
-    attention_dominates = fp32["attention"] > fp32["state"]
+    fp32, bf16 = side(stock, 4 * plan.shape.values), side(stock, 2 * plan.shape.values)
+    packed, attention_dominates = (
+        side(ours, plan.nbytes_per_request, plan.shared_nbytes),
+        fp32["attention"] > fp32["state"],
+    )
     larger, part = ("attention", "attention cache, not the state,") if attention_dominates else ("state", "FP32 state")
+    savings = [1 - packed["per_request"] / rival["per_request"] for rival in (fp32, bf16)]
     notes = [
         f"At {context:,} tokens, the {part} is the largest part of a request's memory: "
-        f"{fp32[larger] / requests / fp32['per_request']:.0%}. The plan makes a request "
-        f"{1 - packed['per_request'] / fp32['per_request']:.0%} smaller."
+        f"{fp32[larger] / requests / fp32['per_request']:.0%}. The plan makes a request {savings[0]:.0%} smaller, "
+        f"and {savings[1]:.0%} smaller than with a BF16 state."
     ]
+    if prefill_chunk_size is None and context > ADVISED_CHUNK:
+        saved = ours.prefill - model.footprint(context, ADVISED_CHUNK, is_fused).prefill
+        if saved > fp32["state"] // requests - plan.nbytes_per_request:
+            notes.append(
+                f"Pass prefill_chunk_size={ADVISED_CHUNK} to generate. It takes {saved / 2**20:,.0f} MiB off each "
+                "prompt's peak, which is more than packing its state saves."
+            )
     if weights >= gpu_nbytes:
         notes.append("The weights alone do not fit this GPU.")
-    if weights_nbytes is None and getattr(config, "quantization_config", None):
+    if weights_nbytes is None and weight_bits is None and getattr(config, "quantization_config", None):
         notes.append(f"The weights are quantised, but counted here as {dtype}. Give their real size.")
     return {
         "requests": requests,
         "context": context,
         "gpu_nbytes": gpu_nbytes,
         "dtype": str(dtype).removeprefix("torch."),
+        "attention": attention,
         "fp32": fp32,
+        "bf16": bf16,
         "packed": packed,
         "attention_dominates": attention_dominates,
         "notes": notes,
     }
+
+
+def request_nbytes(
+    config: Any, plan: QuantPlan, memory: Mapping[str, Any], contexts: list[int]
+) -> dict[str, list[int]]:
+    """What one request holds at each length, for each side of a report from `plan_memory`."""
+    model = MetaModel(config, dtype := getattr(torch, memory["dtype"]))
+    sizes: dict[str, list[int]] = {"fp32": [], "bf16": [], "packed": []}
+    for context in contexts:
+        held = model.footprint(context)
+        for name, found in sizes.items():
+            attention = held.attention
+            if name == "packed" and memory["attention"]:
+                attention = quantised_nbytes(attention, dtype.itemsize, context, memory["attention"])
+            found.append(attention + held.convolution + memory[name]["state"] // memory["requests"])
+    return sizes

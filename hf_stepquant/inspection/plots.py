@@ -1,4 +1,4 @@
-"""Pictures of a plan."""
+"""Pictures of a plan, and of the memory that it saves."""
 
 import os
 from pathlib import Path
@@ -11,6 +11,7 @@ from hf_stepquant_kernels import PIVOT, STORED_WIDTHS
 
 from ..figures import new_axes, save_figure
 from ..plan import QuantPlan
+from .memory import request_nbytes
 
 _PALETTE = "#dddddd", "#fde725", "#5ec962", "#21918c", "#3b528b", "#440154", "#d55e00"
 _COLOURS = dict(zip(sorted(STORED_WIDTHS), _PALETTE, strict=True))
@@ -27,6 +28,18 @@ def plot_plan(plan: QuantPlan, folder: str | os.PathLike[str]) -> list[Path]:
     if plan._profile is not None:
         drawn["lifetime"] = _lifetime(plan, plan._profile, bits)
     return [save_figure(axes, folder, name) for name, axes in drawn.items()]
+
+
+def plot_memory(config: Any, plan: QuantPlan, memory: dict[str, Any], folder: str | os.PathLike[str]) -> Path:
+    """Write `memory.png`: one request's bytes against its length. `memory` is a report from `plan_memory`."""
+    axes, contexts = new_axes(_title("The memory of a request", plan), "Tokens", "MiB"), [2**n for n in range(7, 18, 2)]
+    labels = "FP32 state", "BF16 state", "The plan" + " and quantised attention" * bool(memory["attention"])
+    for label, sizes in zip(labels, request_nbytes(config, plan, memory, contexts).values(), strict=True):
+        axes.loglog(contexts, [nbytes / 2**20 for nbytes in sizes], "o-", label=label)
+    axes.set_xticks(contexts, [f"{context:,}" for context in contexts])
+    axes.grid(alpha=0.2)
+    axes.legend(frameon=False)
+    return save_figure(axes, folder, "memory")
 
 
 def _title(subject: str, plan: QuantPlan) -> str:

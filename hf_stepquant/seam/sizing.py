@@ -1,7 +1,6 @@
 """What a model and its stock cache would allocate, found by running it on the meta device, with no weights."""
 
 import copy
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,17 +13,19 @@ from transformers import (
     DynamicCache,
 )
 
+from .attention import quantise_attention
 from .calling import cache_argument
 from .families import state_shape
+from .peak import FusedAttention, Tally, recurrence
 from .recurrence import listening
 
 
 class Footprint(NamedTuple):
-    """Bytes of the weights, and of one request's attention cache and convolution states."""
+    """One request's bytes of attention cache and convolution states, and the most that its prompt takes beyond them."""
 
-    weights: int
     attention: int
     convolution: int
+    prefill: int
 
 
 def auto_class(config: Any) -> Any:
@@ -38,20 +39,43 @@ def _nbytes(held: Any) -> int:
     return held.nbytes if isinstance(held, Tensor) and held.ndim else 0
 
 
-def _skip_recurrence(stock: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, **_: Any) -> Any:
-    return value, value.new_empty(0, 0)  # The stock function would loop over the prompt in Python.
+class MetaModel:
+    def __init__(self, config: Any, dtype: torch.dtype) -> None:
+        self._shape = state_shape(config)
+
+        with torch.device("meta"):
+            self._model = auto_class(config).from_config(copy.deepcopy(config), dtype=dtype).eval()
+        for module in self._model.modules():
+            if hasattr(module, "gate_up_proj") and hasattr(module, "num_experts"):
+                module.forward = _grouped_experts(module.gate_up_proj)
+        self.parameters = sum(weight.numel() for weight in self._model.parameters())
+        self.weights = sum(weight.nbytes for weight in self._model.parameters())
+
+    def check_attention_is_quantisable(self) -> None:
+        quantise_attention(DynamicCache(config=self._model.config).layers, self._shape.layers, None)
+
+    def footprint(self, context: int, chunk: int | None = None, fused: bool = True) -> Footprint:
+        """`chunk` is `prefill_chunk_size`, and `fused` says that the recurrence needs no temporaries."""
+        model, tally, last = self._model, Tally(), min(chunk or context, context)
+        # Sparse attention selects tokens by their values, which meta tensors lack. It caches them all either way.
+        select_all = fx_config.patch(meta_nonzero_assume_all_nonzero=True)  # type: ignore[attr-defined]
+        listen = listening(self._shape, recurrence(tally, fused))
+        with torch.device("meta"), torch.no_grad(), select_all, listen, FusedAttention(), tally:
+            cache = DynamicCache(config=model.config)
+            for length in filter(None, (context - last, last)):
+                tally.peak, token_ids = tally.alive, torch.zeros(1, length, dtype=torch.long)
+                model.base_model(input_ids=token_ids, use_cache=True, **{cache_argument(model): cache})
+        convolution = sum(_nbytes(vars(cache.layers[index])) for index in self._shape.layers)
+        everything = sum(_nbytes(vars(layer)) for layer in cache.layers)
+        return Footprint(everything - convolution, convolution, tally.peak - everything)
 
 
-def footprint(config: Any, dtype: torch.dtype, context: int) -> Footprint:
-    shape = state_shape(config)
-    # Sparse attention selects tokens by their values, which meta tensors lack. It caches them all either way.
-    select_all = fx_config.patch(meta_nonzero_assume_all_nonzero=True)  # type: ignore[attr-defined]  # Added at import.
-    with torch.device("meta"), torch.no_grad(), select_all, listening(shape, _skip_recurrence):
-        options = {"dtype": dtype, "experts_implementation": "batched_mm"}
-        model = auto_class(config).from_config(copy.deepcopy(config), **options).eval()
-        cache = DynamicCache(config=model.config)
-        token_ids = torch.zeros(1, context, dtype=torch.long)
-        model.base_model(input_ids=token_ids, use_cache=True, **{cache_argument(model): cache})
-    convolution = sum(_nbytes(vars(cache.layers[index])) for index in shape.layers)
-    everything = sum(_nbytes(vars(layer)) for layer in cache.layers)
-    return Footprint(sum(weight.nbytes for weight in model.parameters()), everything - convolution, convolution)
+def _grouped_experts(weight: Tensor) -> Any:
+    """Takes the memory of `grouped_mm`, the default: for each choice of an expert, an input and an output or two."""
+
+    def forward(hidden: Tensor, chosen: Tensor, *_: Any, **__: Any) -> Tensor:
+        width = hidden.shape[-1]
+        hidden.new_empty(chosen.numel(), width + max(2 * weight.shape[1:].numel() // width, 3 * width))
+        return torch.empty_like(hidden)
+
+    return forward

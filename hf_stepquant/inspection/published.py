@@ -1,0 +1,40 @@
+"""The sizes of published models, so that they can be planned for and timed with no network."""
+
+from typing import Any
+
+from transformers import AutoConfig
+
+_QWEN_3_5 = {"model_type": "qwen3_5_text", "vocab_size": 248320, "head_dim": 256, "linear_num_key_heads": 16}
+# transformers' defaults are the 80B and 48B models, but for Kimi-Linear's choice of attention layers.
+PUBLISHED: dict[str, dict[str, Any]] = {
+    "qwen3.8-27b": {
+        **_QWEN_3_5,
+        "hidden_size": 5120,
+        "intermediate_size": 17408,
+        "num_hidden_layers": 64,
+        "num_attention_heads": 24,
+        "num_key_value_heads": 4,
+        "linear_num_value_heads": 48,
+    },
+    "kimi-linear-48b": {
+        "model_type": "kimi_linear",
+        "layer_types": ["full_attention" if i % 4 == 3 or i == 26 else "linear_attention" for i in range(27)],
+    },
+    "qwen3-next-80b": {"model_type": "qwen3_next"},
+    "qwen3.5-0.8b": {
+        **_QWEN_3_5,
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "linear_num_value_heads": 16,
+        "tie_word_embeddings": True,
+    },
+}
+
+
+def published_config(name: str, **overrides: Any) -> Any:
+    if name not in PUBLISHED:
+        raise ValueError(f"The sizes of {', '.join(PUBLISHED)} are built in, and not those of {name!r}.")
+    return AutoConfig.for_model(**{**PUBLISHED[name], **overrides})

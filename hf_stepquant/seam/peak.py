@@ -1,0 +1,65 @@
+"""The most memory that reading a prompt takes, found by counting the meta tensors that are alive."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+# transformers' chunk function loops in Python, so it is run on this many tokens, and its temporaries are scaled up.
+_SAMPLE_TOKENS = 128
+
+
+class Tally(TorchDispatchMode):
+    """Counts the bytes of the storages that operations return, until each is freed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.alive = self.peak = 0
+        self._sizes: dict[int, int] = {}
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        given = {id(x.untyped_storage()) for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)}
+        for storage in (x.untyped_storage() for x in tree_leaves(result) if isinstance(x, Tensor)):
+            if id(storage) not in given and id(storage) not in self._sizes:
+                self._sizes[id(storage)] = storage.nbytes()
+                self.alive += storage.nbytes()
+                weakref.finalize(storage, self._free, id(storage))
+        self.peak = max(self.peak, self.alive)
+        return result
+
+    def _free(self, key: int) -> None:
+        self.alive -= self._sizes.pop(key)
+
+
+class FusedAttention(TorchFunctionMode):
+    """On the meta device, attention would build the whole matrix of scores, which no real device does."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is F.scaled_dot_product_attention:
+            return args[0].new_empty(*args[0].shape[:-1], args[2].shape[-1])
+        return function(*args, **kwargs or {})
+
+
+def recurrence(tally: Tally, fused: bool) -> Callable[..., Any]:
+    """A listener that takes the memory of transformers' chunk function, or of a fused kernel, and keeps no state."""
+    known: dict[int, int] = {}
+
+    def listen(stock: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
+        length = value.shape[1]
+        if not fused and length not in known:
+            sample = min(length, _SAMPLE_TOKENS)
+            inputs = {name: options[name][:, :sample] for name in ("g", "beta")}
+            peak, tally.peak = tally.peak, tally.alive
+            stock(*(x[:, :sample] for x in (query, key, value)), **{**options, **inputs, "initial_state": None})
+            known[length], tally.peak = (tally.peak - tally.alive) * length // sample, peak
+        tally.peak = max(tally.peak, tally.alive + known.get(length, 0))
+        return torch.empty_like(value, memory_format=torch.contiguous_format), value.new_empty(0, 0)
+
+    return listen
