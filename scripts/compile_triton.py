@@ -25,7 +25,7 @@ from triton.backends.compiler import GPUTarget
 import hf_stepquant_kernels as kernels
 from hf_stepquant.benchmark import SHAPES
 from hf_stepquant.benchmark.update import benchmark_plans
-from hf_stepquant.shape import StateShape
+from hf_stepquant.plan import StateShape
 from hf_stepquant_kernels import PIVOT, Geometry, Layout, Requests, Token
 from hf_stepquant_kernels.layout import CODE_PLANES, GROUPS
 from hf_stepquant_kernels.numerics import SAMPLE_ROWS
@@ -179,7 +179,7 @@ def report(architecture: str, name: str, method: str, dtype: torch.dtype, ragged
         layouts = [make_layout(EDGES[name], method)]
     else:
         plan = benchmark_plans(REAL[name], 6)[method]
-        layouts = [plan._layout(index, torch.device("cpu")) for index in plan.shape.layers]
+        layouts = [plan.layout(index) for index in plan.shape.layers]
     layout = max(layouts, key=lambda layout: (layout.spec.has_pivots, layout.spec.has_groups))  # The most code.
     compiled = dict(compile_operations(layout, dtype, ragged=False))
     operations = {operation: resources(kernel) for operation, (kernel, _) in compiled.items()}

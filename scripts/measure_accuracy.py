@@ -11,9 +11,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_stepquant as sq
-from hf_stepquant.budget import uncalibrated_plan
 from hf_stepquant.evaluation.contenders import FP32, packed, paper_plan, plain_formats
 from hf_stepquant.evaluation.lockstep import score
+from hf_stepquant.plan.budget import uncalibrated_plan
 
 PROMPT_LENGTH = 64
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import hf_stepquant_kernels as kernels
 from hf_stepquant.calibration.synthetic import synthetic_statistics
-from hf_stepquant.shape import StateShape
+from hf_stepquant.plan import StateShape
 from hf_stepquant_kernels import Geometry, Token
 
 DIM = 128
@@ -77,7 +77,7 @@ def relative_errors(
     Where a state only shrinks, the norm below the line is held at 1e-7 a value, the least that the format promises.
     """
     statistics = synthetic_statistics(StateShape("synthetic", (0,), Geometry(gate, heads, heads, DIM, DIM)), "readout")
-    layouts = [statistics.plan(bits)._layout(0, torch.device("cpu")) for bits in budgets]
+    layouts = [statistics.plan(bits).layout(0) for bits in budgets]
     exact, tokens = sequence(gate, cases, heads, torch.Generator().manual_seed(0))
     packed = [(kernels.pack(exact, layout, backend), layout) for layout in layouts]
 

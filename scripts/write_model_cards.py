@@ -6,7 +6,7 @@ from huggingface_hub import ModelCardData
 
 from hf_stepquant.benchmark import SHAPES
 from hf_stepquant.calibration.synthetic import synthetic_statistics
-from hf_stepquant.card import TAG
+from hf_stepquant.plan.card import TAG
 
 FOLDER = Path(__file__).parent.parent / "model_cards"
 HUB_IDS = {

@@ -3,7 +3,7 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 import hf_stepquant as sq
-from hf_stepquant.card import with_section
+from hf_stepquant.plan.card import with_section
 
 from .helpers import mixed_plan
 from .models.tiny import tiny_model

@@ -10,8 +10,7 @@ import typer
 
 import hf_stepquant as sq
 import write_model_cards
-from hf_stepquant import rows
-from hf_stepquant.calibration import data
+from hf_stepquant.data import rows, samples
 from hf_stepquant_cli.main import app
 
 from .helpers import ASSETS, ROOT
@@ -45,8 +44,8 @@ def readers_folder(request, hub, tmp_path, monkeypatch):
     Path("questions.csv").write_text("prompt,answer\nThe,function\n")
 
     # Two short segments stand in for the default sizes, and the manual for WikiText.
-    draw, load = data._draw_segments, rows._load_dataset
-    monkeypatch.setattr(data, "_draw_segments", lambda pool, count, length, *rest: draw(pool, 2, 72, *rest))
+    draw, load = samples._draw_segments, rows._load_dataset
+    monkeypatch.setattr(samples, "_draw_segments", lambda pool, count, length, *rest: draw(pool, 2, 72, *rest))
     wikitext = Path("heldout.txt").read_text("utf-8").splitlines()
     monkeypatch.setattr(
         rows, "_load_dataset", lambda name, *a, **k: wikitext if "wikitext" in name else load(name, *a, **k)

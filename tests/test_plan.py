@@ -98,7 +98,7 @@ def assert_valid_or_refused(path):
     except ValueError as error:
         assert str(path) in str(error)
         return
-    geometry, layout = plan.shape.geometry, plan._layout(plan.shape.layers[0], torch.device("cpu"))
+    geometry, layout = plan.shape.geometry, plan.layout(plan.shape.layers[0])
     state = torch.randn(1, geometry.value_heads, geometry.key_dim, geometry.value_dim)
     assert kernels.unpack(kernels.pack(state, layout, "cpu"), layout, "cpu").shape == state.shape
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 
-class Contender(NamedTuple):
+class Workload(NamedTuple):
     """Work to time, and the number of units that one call does."""
 
     run: Callable[[], Any]
@@ -33,7 +33,7 @@ def _now(device: torch.device) -> float:
 
 
 @torch.no_grad()
-def race(contenders: Mapping[str, Contender], device: torch.device, rounds: int) -> dict[str, Timing]:
+def race(contenders: Mapping[str, Workload], device: torch.device, rounds: int) -> dict[str, Timing]:
     """Time `rounds` calls of each contender, after one that compiles and warms up."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(1 + rounds):

@@ -16,10 +16,9 @@ from hf_stepquant_kernels import Geometry, Token
 from hf_stepquant_kernels.dense import dense_step
 
 from ..calibration.synthetic import synthetic_statistics
-from ..plan import QuantPlan
+from ..plan import QuantPlan, StateShape
 from ..seam import stock_step
-from ..shape import StateShape
-from .timing import Contender, free_nbytes, graphed, race
+from .timing import Workload, free_nbytes, graphed, race
 
 # Layers of different widths that a plan is made for. The timed layers cycle through them.
 _PLANNED_LAYERS = 8
@@ -48,10 +47,10 @@ def _flash_linear_attention(gate: str) -> Callable[[Tensor, Token], Any]:
     return step
 
 
-def packed_contender(plan: QuantPlan, state: Tensor, least_nbytes: int, backend: str) -> Contender:
+def packed_workload(plan: QuantPlan, state: Tensor, least_nbytes: int, backend: str) -> Workload:
     """One whole window, flush included, over enough layers to hold `least_nbytes` of pages."""
     device, geometry = state.device, plan.shape.geometry
-    layouts = [plan._layout(index, device) for index in plan.shape.layers]
+    layouts = [plan.layout(index, device) for index in plan.shape.layers]
     count = math.ceil(least_nbytes * len(layouts) / plan.nbytes_per_request / len(state))
     # Whole cycles of the plan's layers where they fit, or else those nearest its mean, so the mean width is right.
     layouts.sort(key=lambda layout: abs(layout.spec.page_nbytes * len(plan.layers) - plan.nbytes_per_request))
@@ -65,20 +64,20 @@ def packed_contender(plan: QuantPlan, state: Tensor, least_nbytes: int, backend:
             for pages, layout in layers:
                 kernels.decode(pages, token, layout, backend)
 
-    return Contender(graphed(run, device), plan.window * count * len(state) * geometry.value_heads)
+    return Workload(graphed(run, device), plan.window * count * len(state) * geometry.value_heads)
 
 
 def _layers_of(state: Tensor, least_nbytes: int) -> Tensor:
     return state.repeat(math.ceil(least_nbytes / state.nbytes), 1, 1, 1, 1)
 
 
-def _dense_contenders(shape: StateShape, state: Tensor, least_nbytes: int, backend: str) -> dict[str, Contender]:
+def _dense_workloads(shape: StateShape, state: Tensor, least_nbytes: int, backend: str) -> dict[str, Workload]:
     device, fused = state.device, functools.partial(dense_step, backend=backend)
     has_fla = device.type == "cuda" and importlib.util.find_spec("fla")
     states, tokens = _layers_of(state, least_nbytes), _tokens(shape.geometry, len(state), device)
     copies = torch.empty_like(states)
 
-    def through_layers(step: Callable[[Tensor, Token], Any], states: Tensor) -> Contender:
+    def through_layers(step: Callable[[Tensor, Token], Any], states: Tensor) -> Workload:
         layers = states.unbind()
 
         def run() -> None:
@@ -86,13 +85,13 @@ def _dense_contenders(shape: StateShape, state: Tensor, least_nbytes: int, backe
             for layer in layers:
                 step(layer, token)
 
-        return Contender(graphed(run, device), states[..., 0, 0].numel())
+        return Workload(graphed(run, device), states[..., 0, 0].numel())
 
     return {
         "transformers": through_layers(stock_step(shape), states),
         "fused FP32": through_layers(_flash_linear_attention(shape.geometry.gate) if has_fla else fused, states),
         "fused BF16": through_layers(fused, _layers_of(state.bfloat16(), least_nbytes)),
-        "copy": Contender(graphed(lambda: copies.copy_(states), device), states[..., 0, 0].numel()),
+        "copy": Workload(graphed(lambda: copies.copy_(states), device), states[..., 0, 0].numel()),
     }
 
 
@@ -124,8 +123,8 @@ def measure_update(
         if 8 * max(4 * batch * geometry.values, least_nbytes) > free_nbytes(device):
             continue
         state = 0.1 * torch.randn(batch, geometry.value_heads, geometry.key_dim, geometry.value_dim, device=device)
-        contenders = {method: packed_contender(plan, state, least_nbytes, backend) for method, plan in plans.items()}
-        timings = race({**_dense_contenders(shape, state, least_nbytes, backend), **contenders}, device, rounds)
+        contenders = {method: packed_workload(plan, state, least_nbytes, backend) for method, plan in plans.items()}
+        timings = race({**_dense_workloads(shape, state, least_nbytes, backend), **contenders}, device, rounds)
         del state, contenders
         yield {
             "batch": batch,

@@ -10,7 +10,7 @@ from transformers import DynamicCache
 
 from ..calibration.synthetic import synthetic_statistics
 from ..seam import StepQuantRecurrentCache, cache_argument, state_shape
-from .timing import Contender, free_nbytes, race
+from .timing import Workload, free_nbytes, race
 
 PROMPT_LENGTH = 8
 
@@ -55,7 +55,7 @@ def measure_model(
         with torch.no_grad():
             return feed(makers[name](), batch, length)
 
-    def row(phase: str, batch: int, contenders: dict[str, Contender]) -> dict[str, Any]:
+    def row(phase: str, batch: int, contenders: dict[str, Workload]) -> dict[str, Any]:
         timings = race(contenders, device, rounds)
         return {
             "phase": phase,
@@ -66,7 +66,7 @@ def measure_model(
         }
 
     yield row(
-        "prefill", 1, {n: Contender(functools.partial(prefill, n, 1, prefill_length), prefill_length) for n in makers}
+        "prefill", 1, {n: Workload(functools.partial(prefill, n, 1, prefill_length), prefill_length) for n in makers}
     )
     for batch in batches:
         if 4 * 4 * batch * shape.values > free_nbytes(device):
@@ -74,7 +74,7 @@ def measure_model(
         window = functools.partial(feed, batch=batch, length=1, calls=plan.window)
         starts = {name: functools.partial(prefill, name, batch, PROMPT_LENGTH) for name in makers}
         runs = {
-            name: Contender(functools.partial(window, start()), batch * plan.window) for name, start in starts.items()
+            name: Workload(functools.partial(window, start()), batch * plan.window) for name, start in starts.items()
         }
         result = row("decode", batch, runs)
         del runs

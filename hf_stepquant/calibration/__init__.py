@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from ..data.samples import load_samples
 from ..plan import QuantPlan
 from ..seam import check_layers, state_shape
 from . import paper, readout
-from .data import load_samples
 from .prefill import Prefills
 from .statistics import Statistics, budgeted_part, check_budget, pivot_count
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from hf_stepquant_kernels import PIVOT, WIDTHS
 
+from ..plan import StateShape
 from ..seam import Trace
-from ..shape import StateShape
 from .allocation import allocate_by_multiplier, allocate_exactly
 from .prefill import Prefills, RowErrors
 

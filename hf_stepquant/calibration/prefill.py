@@ -14,8 +14,8 @@ from transformers.utils.logging import tqdm
 
 from hf_stepquant_kernels import Layout, build_layout, round_trip
 
+from ..plan import StateShape
 from ..seam import Trace, trace_layers
-from ..shape import StateShape
 from .team import Team
 
 MAX_STATES = 64

@@ -14,9 +14,8 @@ from torch import Tensor
 from hf_stepquant_kernels import METHODS, WIDTHS
 from hf_stepquant_kernels.basis import with_inverse
 
-from ..plan import QuantPlan, read_bases
-from ..shape import StateShape
-from ..tensor_file import TensorFile
+from ..plan import QuantPlan, StateShape, read_bases
+from ..plan.tensor_file import TensorFile
 from . import paper
 from . import widths as readout
 
@@ -68,7 +67,8 @@ class Statistics:
             window, update_bits = 1, 8
         else:
             readout.check_budget(part, bits, window, self.widths[0])
-            _, window, update_bits, widths = readout.allocate(part, bits, window, self)
+            measured = readout.Measured(self.widths, self.impact, self.lifetime, self.distortion, self.density)
+            _, window, update_bits, widths = readout.allocate(part, bits, window, measured)
         settings = {**self.settings, "bits": float(bits)}
         if equal_layers:
             settings |= {"equal_layers": True, "tensor_parallel": shape.geometry.key_heads // part.geometry.key_heads}

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 from hf_stepquant_kernels import WIDTHS
 
-from ..shape import StateShape
+from ..plan import StateShape
 from .paper import HORIZON
 from .statistics import Statistics, pivot_count
 from .widths import READOUT_WIDTHS

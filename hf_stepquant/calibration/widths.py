@@ -1,7 +1,7 @@
 """The readout method's allocation: a width for each row, and a window, within a budget of bytes."""
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,12 +9,9 @@ from torch import Tensor
 
 from hf_stepquant_kernels import UPDATE_BITS
 
-from ..budget import least_nbytes
-from ..shape import StateShape
+from ..plan import StateShape
+from ..plan.budget import least_nbytes
 from .allocation import Multiplier
-
-if TYPE_CHECKING:
-    from .statistics import Statistics
 
 MIN_BITS, MAX_BITS = 2, 12
 READOUT_WIDTHS = (0, 2, 4, 6, 8, 12)
@@ -26,6 +23,16 @@ _DROP_PENALTY = {"gdn": 1, "kda": 2}
 # The squared relative error that int8 updates leave in the output of a head that retains them, as measured on the demo
 # models. It makes FP16 updates pay from about 7 bits in GDN and 9 in KDA.
 _INT8_UPDATE_ERROR = 1e-5
+
+
+class Measured(NamedTuple):
+    """The fields of a `Statistics` that decide the widths."""
+
+    widths: tuple[int, ...]
+    impact: Tensor
+    lifetime: Tensor
+    distortion: Tensor
+    density: Tensor | None
 
 
 class Allocation(NamedTuple):
@@ -63,11 +70,11 @@ def error_at(costs: Tensor, bits: float) -> float:
 
 
 def _roundings_a_token(density: Tensor, window: int) -> Tensor:
-    """A flush leaves the codes of a quiet head as they are, so a head that is seldom written gains little by a window."""
+    """A flush leaves the codes of a quiet head as they are, so a seldom written head gains little by a window."""
     return (1 - (1 - density) ** window) / window * (_WINDOWLESS_PENALTY if window == 1 else 1)
 
 
-def allocate(shape: StateShape, bits: float, window: int | None, statistics: "Statistics") -> Allocation:
+def allocate(shape: StateShape, bits: float, window: int | None, statistics: Measured) -> Allocation:
     """A longer window leaves fewer bits for codes, but rounds them less often. Wider updates cost bits too.
 
     `shape` is the part of the state that must meet the budget by itself: all of it, or one share of one layer.

@@ -11,9 +11,9 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers.utils.logging import tqdm
 
-from ..calibration.data import saved_tokenizer
+from ..data.rows import find_column, open_rows, unclear_column, with_plain_newlines
+from ..data.samples import saved_tokenizer
 from ..plan import QuantPlan
-from ..rows import find_column, open_rows, unclear_column, with_plain_newlines
 from ..seam import evaluating, input_device, plan_for
 
 _COLUMNS = {"prompt": ("prompt", "question", "problem"), "answer": ("answer", "target")}

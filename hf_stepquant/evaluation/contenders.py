@@ -9,11 +9,10 @@ from torch import Tensor
 
 from hf_stepquant_kernels import PIVOT
 
-from ..budget import least_nbytes
 from ..calibration import Statistics, collect_statistics
-from ..plan import QuantPlan
+from ..plan import QuantPlan, StateShape
+from ..plan.budget import least_nbytes
 from ..seam import StateFormat, attention_options
-from ..shape import StateShape
 from .baselines import round_dual_scale, round_mixed_rows, round_rows
 
 SWEEP_BITS = (2, 2.5, 3, 3.5, 4, 4.5, 5, 6, 7, 8, 10)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from ..calibration.data import saved_tokenizer
+from ..data.samples import saved_tokenizer
 from ..plan import QuantPlan
 from ..seam import plan_for
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..figures import new_axes, save_figure
+from ..inspection.figures import new_axes, save_figure
 
 _KL = "KL from the FP32 state, nats a token"
 _CURVES = {

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ..calibration.data import load_samples
+from ..data.rows import WIKITEXT
+from ..data.samples import load_samples
 from ..plan import QuantPlan
-from ..rows import WIKITEXT
 from ..seam import check_layers, plan_for
 from .contenders import Contender, rivals, under_test
 from .lockstep import Scores, score

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from ..calibration.data import load_samples, saved_tokenizer
+from ..data.samples import load_samples, saved_tokenizer
 from ..plan import QuantPlan
 from ..seam import check_layers, plan_for
 from .contenders import rivals, under_test

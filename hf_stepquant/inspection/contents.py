@@ -14,7 +14,8 @@ def describe_plan(plan: QuantPlan) -> dict[str, Any]:
     """One request's bytes by part, and the rows of each width by layer."""
     parts: Counter[str] = Counter()
     layers = []
-    for index, layout in plan._layouts.items():
+    for index in plan.shape.layers:
+        layout = plan.layout(index)
         parts.update(layout.nbytes_by_part())
         rows = {str(width): int((layout.bits == width).sum()) for width in sorted(STORED_WIDTHS)}
         mean_width = float(layout.bits.float().mean())

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from hf_stepquant_kernels import PIVOT, STORED_WIDTHS
 
-from ..figures import new_axes, save_figure
 from ..plan import QuantPlan
+from .figures import new_axes, save_figure
 from .memory import request_nbytes
 
 _PALETTE = "#dddddd", "#fde725", "#5ec962", "#21918c", "#3b528b", "#440154", "#d55e00"
@@ -25,8 +25,8 @@ def plot_plan(plan: QuantPlan, folder: str | os.PathLike[str]) -> list[Path]:
         torch.stack([getattr(layer, name) for layer in plan.layers.values()]) for name in ("bits", "impact")
     )
     drawn = {"widths": _widths(plan, bits), "impact": _impact(plan, impact)}
-    if plan._profile is not None:
-        drawn["lifetime"] = _lifetime(plan, plan._profile, bits)
+    if plan.profile is not None:
+        drawn["lifetime"] = _lifetime(plan, plan.profile, bits)
     return [save_figure(axes, folder, name) for name, axes in drawn.items()]
 
 

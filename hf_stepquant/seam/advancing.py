@@ -10,8 +10,8 @@ from torch import Tensor
 
 from hf_stepquant_kernels import Keys, Token
 
-from ..state import PackedState
 from .layer import PackedLayer
+from .state import PackedState
 
 # A first prompt's call brings no state, and nothing else that names its cache.
 _expected: contextvars.ContextVar[weakref.ref[PackedLayer] | None] = contextvars.ContextVar("expected", default=None)

@@ -9,8 +9,7 @@ import os
 import weakref
 from typing import Any, NamedTuple
 
-from ..plan import PLAN_FILE, QuantPlan
-from ..shape import StateShape
+from ..plan import PLAN_FILE, QuantPlan, StateShape
 from .calling import unwrapped
 from .families import state_shape, text_config
 
@@ -119,7 +118,7 @@ def load_marked_plan(source: str | os.PathLike[str], **hub_options: Any) -> Quan
         return QuantPlan.from_pretrained(source, **hub_options)
     except FileNotFoundError as error:
         raise FileNotFoundError(
-            f"This model's config names a STEPQuant plan, but the plan file is missing or out of reach. {error}. "
+            f"This model's config names a STEPQuant plan, but the plan file is missing or out of reach. {error} "
             "Restore the file, attach a new plan from calibrate(), or call attach(model, None) to go on without one."
         ) from error
 

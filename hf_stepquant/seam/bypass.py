@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from ..shape import StateShape
+from ..plan import StateShape
 
 
 def _function(method: Any) -> Any:

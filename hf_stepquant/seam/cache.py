@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, StaticCache
 
-from ..budget import uncalibrated_plan
 from ..plan import QuantPlan
-from ..state import PackedState, Workspace
+from ..plan.budget import uncalibrated_plan
 from . import batching
 from .advancing import expect
 from .attention import attention_options, can_reorder, is_quantised, quantise_attention
@@ -25,6 +24,7 @@ from .conversations import load_conversation, save_conversation
 from .families import state_shape, text_config
 from .layer import PackedLayer
 from .recurrence import intercept
+from .state import PackedState, Workspace
 
 logger = logging.getLogger("hf_stepquant")
 

@@ -77,7 +77,7 @@ def convolution_states(layer: PackedLayer) -> dict[int, Tensor]:
 def export_layer(layer: Any) -> dict[str, Tensor]:
     if isinstance(layer, PackedLayer):
         assert layer.state is not None
-        state = export_pages(layer.state.pages.cpu(), layer.plan._layout(layer.layer_idx, torch.device("cpu")))
+        state = export_pages(layer.state.pages.cpu(), layer.plan.layout(layer.layer_idx))
         tensors = {f"convolution.{index}": inputs for index, inputs in convolution_states(layer).items()}
         return tensors | {f"state.{name}": tensor for name, tensor in state.items()}
     if is_quantised(layer):
@@ -146,7 +146,7 @@ def import_layer(
         return tensor.to(device, dtype if tensor.is_floating_point() else tensor.dtype)
 
     if isinstance(layer, PackedLayer):
-        pages = import_pages(under("state.", tensors), layer.plan._layout(layer.layer_idx, torch.device("cpu")))
+        pages = import_pages(under("state.", tensors), layer.plan.layout(layer.layer_idx))
         convolutions = {int(index): placed(inputs) for index, inputs in under("convolution.", tensors).items()}
         fill_packed(layer, pages.to(device), {0: placed(tensors["convolution.0"]), **convolutions}, tokens)
     elif is_quantised(layer):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..plan import QuantPlan
-from ..tensor_file import Mismatch, TensorFile
+from ..plan.tensor_file import Mismatch, TensorFile
 from .calling import layer_devices, unwrapped
 from .contents import check_keepable, export_layer, import_layer, under
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from hf_stepquant_kernels import Geometry
 
-from ..shape import StateShape
+from ..plan import StateShape
 from .bypass import remote_code
 
 GATES = {

@@ -75,8 +75,8 @@ def _generate(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) 
         elif not vars(model).get(_TOLD):
             vars(model)[_TOLD] = True
             logger.warning(
-                'This model has a STEPQuant plan, but is generating with an FP32 state. Pass cache_implementation="%s", '
-                "or make that its default with attach(model, plan, default=True).",
+                "This model has a STEPQuant plan, but is generating with an FP32 state. Pass "
+                'cache_implementation="%s", or make that its default with attach(model, plan, default=True).',
                 NAME,
             )
     return stock(model, *args, **kwargs)
@@ -95,8 +95,8 @@ def _warn_of_padding_between_turns(cache: StepQuantRecurrentCache, mask: Any) ->
     seen = cache.get_seq_length()
     if seen and getattr(mask, "ndim", 0) == 2 and (mask[:, int(seen) - 1 :].long().diff() < 0).any():
         logger.warning(
-            "The new tokens are padded, and padding after a conversation's start disturbs any recurrent state. Read each "
-            "row's new tokens by themselves, and then join the caches with StepQuantRecurrentCache.concatenate."
+            "The new tokens are padded, and padding after a conversation's start disturbs any recurrent state. Read "
+            "each row's new tokens by themselves, and then join the caches with StepQuantRecurrentCache.concatenate."
         )
 
 

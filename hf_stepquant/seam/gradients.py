@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..shape import StateShape
+from ..plan import StateShape
 from .calling import evaluating, input_device
 from .recurrence import listening
 from .sharding import gather_heads, head_share

@@ -7,8 +7,8 @@ from torch import Tensor
 from transformers.cache_utils import LinearAttentionLayer
 
 from ..plan import QuantPlan
-from ..state import PackedState, Workspace
 from .sharding import head_share
+from .state import PackedState, Workspace
 
 
 class PackedLayer(LinearAttentionLayer):
@@ -47,7 +47,7 @@ class PackedLayer(LinearAttentionLayer):
 
     def state_for(self, batch: int, heads: int, device: torch.device) -> PackedState:
         """The state, if it is of that size, since a captured CUDA graph holds its address. Otherwise a new one."""
-        layout = self.plan._layout(self.layer_idx, device, head_share(heads, self.plan.shape.geometry.value_heads))
+        layout = self.plan.layout(self.layer_idx, device, head_share(heads, self.plan.shape.geometry.value_heads))
         if self.state is None or self.state.layout is not layout or len(self.state.pages) != batch:
             pages = torch.zeros(batch, layout.spec.page_nbytes, dtype=torch.uint8, device=device)
             self._hold(PackedState(pages, layout, self.workspace, self._keep))

@@ -11,10 +11,10 @@ from typing import Any
 
 from transformers import AutoConfig, GenerationConfig, GenerationMixin, PreTrainedModel
 
-from ..card import update_card
-from ..files import replace_file
 from ..plan import QuantPlan
-from ..tensor_file import FOLDER
+from ..plan.card import update_card
+from ..plan.files import replace_file
+from ..plan.tensor_file import FOLDER
 from .binding import (
     MARKER,
     attach,
@@ -61,7 +61,7 @@ def attach_to_folder(folder: str | os.PathLike[str], plan: QuantPlan, default: b
     # Edited as JSON, because saving the config anew would rewrite it for this version of transformers.
     config = json.loads(path.read_bytes())
     (config.get("text_config") or config)[MARKER] = marker_for(plan, default)
-    written = plan._write(folder)
+    written = plan.write(folder)
     replace_file(path, (json.dumps(config, indent=2) + "\n").encode())
     update_card(Path(folder), plan)
     return written
@@ -88,7 +88,7 @@ def _save_model(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any
     folder = Path(arguments["save_directory"])
     writes = model.should_save_on_this_rank(arguments.get("is_main_process", True))
     if writes and plan is not None:
-        plan._write(folder)  # First, so that a config never names a plan that could not be written.
+        plan.write(folder)  # First, so that a config never names a plan that could not be written.
     result = stock(model, *args, **kwargs)
     if writes and (folder / FOLDER).is_dir():
         update_card(folder, plan)

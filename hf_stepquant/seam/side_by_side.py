@@ -8,13 +8,13 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from ..plan import QuantPlan
-from ..state import Workspace
 from .advancing import advance
 from .attention import attention_options, quantise_attention
 from .calling import cache_argument
 from .families import state_shape
 from .layer import PackedLayer
 from .recurrence import listening
+from .state import Workspace
 
 # A plan, or `rounding(state, layer_idx)` for an FP32 state that imitates a format whenever it is stored.
 StateFormat = QuantPlan | Callable[[Tensor, int], Tensor]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hf_stepquant_kernels import normalize
 
-from ..shape import StateShape
+from ..plan import StateShape
 from .calling import evaluating, input_device
 from .recurrence import listening
 from .sharding import gather_heads, head_share

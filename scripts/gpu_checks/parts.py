@@ -16,10 +16,10 @@ import hf_stepquant_kernels as kernels
 from hf_stepquant.benchmark import SHAPES, hardware, measure_model, measure_update
 from hf_stepquant.benchmark.models import random_model
 from hf_stepquant.benchmark.timing import graphed, race
-from hf_stepquant.benchmark.update import benchmark_plans, packed_contender
+from hf_stepquant.benchmark.update import benchmark_plans, packed_workload
 from hf_stepquant.evaluation.contenders import FP32, packed
 from hf_stepquant.evaluation.lockstep import score
-from hf_stepquant.shape import StateShape
+from hf_stepquant.plan import StateShape
 from hf_stepquant_cli.demo import ASSETS, MODELS
 from hf_stepquant_kernels import METHODS, Geometry, Layout, Requests, Token
 from hf_stepquant_kernels import triton as backend
@@ -191,7 +191,7 @@ def sweep() -> Results:
     for change, (name, shape) in itertools.product(changes, TIMED.items()):
         backend.TUNING.update({**defaults, **change})
         state, plan = make_state(shape.geometry, 1 if SMALL else 128).to(DEVICE), benchmark_plans(shape, 6)["readout"]
-        timing = race({name: packed_contender(plan, state, 1 if SMALL else 2**28, "triton")}, DEVICE, 2 if SMALL else 9)
+        timing = race({name: packed_workload(plan, state, 1 if SMALL else 2**28, "triton")}, DEVICE, 2 if SMALL else 9)
         yield {"geometry": name, **backend.TUNING, "microseconds": 1e6 * timing[name].seconds}
 
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoTokenizer
 
-from hf_stepquant.rows import DATASET_NAME
+from hf_stepquant.data.rows import DATASET_NAME
 from hf_stepquant.seam import auto_class, state_shape
 
 

@@ -38,7 +38,7 @@ class Frame(NamedTuple):
     def of(cls, plan: QuantPlan, tensor_parallel: int, drafts: int) -> "Frame":
         """vLLM gives all layers and all processes one size, so this is the frame of the largest page."""
         shares = [(rank, tensor_parallel) for rank in range(tensor_parallel)]
-        specs = [plan._layout(i, torch.device("cpu"), share).spec for i in plan.shape.layers for share in shares]
+        specs = [plan.layout(i, torch.device("cpu"), share).spec for i in plan.shape.layers for share in shares]
         record_nbytes = specs[0].geometry.value_heads * specs[0].record_offsets.end
         return cls(round_up(max(spec.page_nbytes for spec in specs), 16), record_nbytes, drafts)
 

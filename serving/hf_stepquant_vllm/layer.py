@@ -35,7 +35,7 @@ class PackedLayer(GatedDeltaNetAttention):
         if self.activation not in ("silu", "swish"):
             raise ValueError(f"STEPQuant serves convolutions that end in a SiLU, not in {self.activation!r}.")
         device = self.conv1d.weight.device
-        self.layout = self.next_plan._layout(self.layer_idx, device, (self.tp_rank, self.tp_size))
+        self.layout = self.next_plan.layout(self.layer_idx, device, (self.tp_rank, self.tp_size))
         for index, table in enumerate(self.layout.tables):  # Sleep mode restores buffers.
             self.register_buffer(f"stepquant_table_{index}", table, persistent=False)
         self.use_backend(kernels.choose_backend("cpu" if current_platform.is_cpu() else "triton", device))

@@ -8,9 +8,9 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.platforms import current_platform
 
 from hf_stepquant import QuantPlan
-from hf_stepquant.budget import uncalibrated_plan
+from hf_stepquant.plan import StateShape
+from hf_stepquant.plan.budget import uncalibrated_plan
 from hf_stepquant.seam import check_shape, marked_digest
-from hf_stepquant.shape import StateShape
 
 from . import OPTION, option_of
 from .families import served_shape

@@ -5,11 +5,11 @@ import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from hf_stepquant.budget import least_nbytes, uncalibrated_plan
 from hf_stepquant.calibration import paper
 from hf_stepquant.calibration.allocation import Multiplier, allocate_by_multiplier, allocate_exactly
 from hf_stepquant.calibration.synthetic import synthetic_statistics
-from hf_stepquant.shape import StateShape
+from hf_stepquant.plan import StateShape
+from hf_stepquant.plan.budget import least_nbytes, uncalibrated_plan
 from hf_stepquant_kernels import PIVOT, Geometry
 
 from ..helpers import KIMI_48B, QWEN_27B
@@ -119,7 +119,7 @@ def test_with_equal_layers_every_share_lands_just_under_the_ceiling(gate, tensor
     plan = synthetic_statistics(shape, "readout", seed).plan(bits, equal_layers=True, tensor_parallel=tensor_parallel)
     for count in (count for count in (1, 2, 4) if count <= (tensor_parallel or 4)):
         for layer, rank in itertools.product(shape.layers, range(count)):
-            spec = plan._layout(layer, torch.device("cpu"), (rank, count)).spec
+            spec = plan.layout(layer, torch.device("cpu"), (rank, count)).spec
             assert bits - 0.06 < 8 * spec.page_nbytes / spec.geometry.values <= bits
 
 

@@ -62,7 +62,7 @@ def test_a_gentle_head_that_never_decays_keeps_its_updates():
     first = model.model.layers[0].linear_attn
     first.A_log.data[0] = -50
     first.in_proj_b.register_forward_hook(lambda _, __, output: output.index_fill(-1, torch.tensor(0), -6.9))
-    layout = sq.calibrate(model, random_ids(2, 256), basis=False)._layout(0, torch.device("cpu"))
+    layout = sq.calibrate(model, random_ids(2, 256), basis=False).layout(0)
 
     state = torch.zeros(1, 6, 128, 128)
     pages, log_decay, beta = kernels.pack(state, layout, "cpu"), torch.zeros(1, 6), torch.full((1, 6), 1e-3)

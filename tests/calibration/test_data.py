@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_stepquant as sq
-from hf_stepquant.calibration.data import load_samples
+from hf_stepquant.data.samples import load_samples
 
 from ..helpers import ASSETS
 from ..models.tiny import tiny_model

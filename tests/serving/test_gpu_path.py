@@ -20,7 +20,7 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadataBuilder
 
 from hf_stepquant import QuantPlan
-from hf_stepquant.shape import StateShape
+from hf_stepquant.plan import StateShape
 from hf_stepquant_kernels import Geometry
 from hf_stepquant_vllm import on_gpu
 from hf_stepquant_vllm.frame import PADDING, Frame

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer
 
-from ..rows import PIECE_CHARACTERS, find_column, open_rows, unclear_column, with_plain_newlines
+from .rows import PIECE_CHARACTERS, find_column, open_rows, unclear_column, with_plain_newlines
 
 _TEXT_COLUMNS = ("text", "messages", "content")
 # Segments are drawn from a pool this many times their size, at the start of the data: all of WikiText-2 by default.

@@ -22,6 +22,7 @@ from .shape import StateShape
 from .tensor_file import TensorFile
 
 PLAN_FILE = TensorFile("plan", version=2, summed_from=2)
+_CPU = torch.device("cpu")
 
 
 class LayerPlan:
@@ -55,7 +56,10 @@ def read_bases(
 
 @dataclass(frozen=True, eq=False, repr=False)
 class QuantPlan:
-    """How a model's recurrent state is packed. Immutable. `calibrate` and `from_pretrained` make one."""
+    """How a model's recurrent state is packed. Immutable. `calibrate` and `from_pretrained` make one.
+
+    `shape`, `build`, `layout`, `write` and `profile` are for the rest of this project, and may change.
+    """
 
     shape: StateShape
     method: str
@@ -64,7 +68,7 @@ class QuantPlan:
     _calibration: str
     _evaluation: str = "{}"
     # `[2, layers, value heads, key dim]`: each row's lifetime, and its squared error at 4 bits. Only plots read it.
-    _profile: Tensor | None = None
+    profile: Tensor | None = None
     _on_device: dict[tuple[int, torch.device, tuple[int, int]], Layout] = field(default_factory=dict)
 
     @classmethod
@@ -91,7 +95,7 @@ class QuantPlan:
         }
         if profile is not None and (profile.shape != (2, *shape.row_shape) or not profile.float().isfinite().all()):
             raise ValueError(f"the profile must be finite and of shape {(2, *shape.row_shape)}")
-        return cls(shape, method, window, layouts, json.dumps(dict(calibration or {})), _profile=profile)
+        return cls(shape, method, window, layouts, json.dumps(dict(calibration or {})), profile=profile)
 
     @property
     def layers(self) -> Mapping[int, LayerPlan]:
@@ -143,7 +147,7 @@ class QuantPlan:
             digest.update(tensor.numpy().tobytes())
         return digest.hexdigest()
 
-    def _layout(self, layer_idx: int, device: torch.device, share: tuple[int, int] = (0, 1)) -> Layout:
+    def layout(self, layer_idx: int, device: torch.device = _CPU, share: tuple[int, int] = (0, 1)) -> Layout:
         """A layer's tables on `device`, for every cache that uses this plan. `share` is one of n runs of heads."""
         if (layer_idx, device, share) not in self._on_device:
             layout, (part, parts) = self._layouts[layer_idx], share
@@ -166,20 +170,21 @@ class QuantPlan:
                 tensors[f"layers.{index}.basis"] = basis[0].mT.half().contiguous()
         return tensors
 
-    def _write(self, folder: str | os.PathLike[str]) -> Path:
+    def write(self, folder: str | os.PathLike[str]) -> Path:
+        """The file alone, with no card."""
         tensors = self._tensors()
         settings = {"method": self.method, "window": str(self.window), "calibration": self._calibration}
         with_basis = [index for index, layout in self._layouts.items() if layout.basis is not None]
         settings |= {"update_bits": str(self.update_bits), "basis_layers": json.dumps(with_basis)}
-        if self._profile is not None:
-            tensors["profile"], settings["has_profile"] = self._profile.float().contiguous(), "true"
+        if self.profile is not None:
+            tensors["profile"], settings["has_profile"] = self.profile.float().contiguous(), "true"
         return PLAN_FILE.write(
             folder, tensors, {**self.shape.to_metadata(), **settings, "evaluation": self._evaluation}
         )
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> Path:
         """Write `stepquant/plan.safetensors` under `folder`, describe it in the folder's card, and return its path."""
-        path = self._write(folder)
+        path = self.write(folder)
         update_card(Path(folder), self, plan_source="path/to/this/folder")
         return path
 
@@ -198,7 +203,7 @@ class QuantPlan:
 
         `base_model` is the Hub id for the card to name. By default, the model that the plan was calibrated on.
         """
-        return push_plan(self, repo_id, base_model, private, token, revision, create_pr, commit_message)
+        return push_plan(self, self.write, repo_id, base_model, private, token, revision, create_pr, commit_message)
 
     @classmethod
     def from_pretrained(cls, source: str | os.PathLike[str], **hub_options: Any) -> "QuantPlan":

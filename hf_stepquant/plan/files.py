@@ -6,14 +6,19 @@ import shutil
 import uuid
 from pathlib import Path
 
+_HUB_ID = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*(?<!\.safetensors)(?<!\.json)", re.ASCII)
+
 
 def is_mistyped_path(name: str | os.PathLike[str]) -> bool:
     """Whether nothing is there, and it was not meant as a Hub id, since it could not be one."""
     if os.path.exists(name):
         return False
-    return not isinstance(name, str) or not re.fullmatch(
-        r"(?:(\w[\w.-]*)/)?\w[\w.-]*(?<!\.safetensors)(?<!\.json)", name, re.A
-    )
+    return not isinstance(name, str) or not _HUB_ID.fullmatch(name)
+
+
+def not_found(name: str | os.PathLike[str], wanted: str, error: Exception) -> str:
+    """A name such as `models/qwen` may be a mistyped path as well as a Hub id."""
+    return f"There is no file or folder '{name}' here, and the Hub gave no {wanted} under that name. It said: {error}"
 
 
 def replace_file(path: Path, content: bytes) -> None:

@@ -4,14 +4,12 @@ import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from huggingface_hub import ModelCard, ModelCardData
 
 from .files import replace_file
-
-if TYPE_CHECKING:
-    from .plan import QuantPlan
+from .shape import StateShape
 
 logger = logging.getLogger("hf_stepquant")
 
@@ -21,12 +19,40 @@ _START, _END = "<!-- stepquant: rewritten whenever the plan is saved -->", "<!--
 _SECTION = re.compile(f"{_START}(?:(?!{_START}).)*?{_END}", re.DOTALL)
 _REPO_ID = re.compile(r"[\w.-]+/[\w.-]+", re.ASCII)
 _METHODS = {"paper": "STEPQuant as published (Yao et al., arXiv 2609.38169)", "readout": "readout, built on STEPQuant"}
-_SETTINGS = {"data": "Calibration data", "num_samples": "Samples", "seq_len": "Tokens a sample", "seed": "Seed"}
+_SETTINGS = {
+    "data": "Calibration data",
+    "column": "Its column",
+    "num_samples": "Samples",
+    "seq_len": "Tokens a sample",
+    "seed": "Seed",
+}
+
+
+class Described(Protocol):
+    """What a card says of a plan."""
+
+    @property
+    def shape(self) -> StateShape: ...
+    @property
+    def method(self) -> str: ...
+    @property
+    def window(self) -> int: ...
+    @property
+    def bits_per_value(self) -> float: ...
+    @property
+    def nbytes_per_request(self) -> int: ...
+    @property
+    def shared_nbytes(self) -> int: ...
+    @property
+    def calibration(self) -> dict[str, Any]: ...
+    @property
+    def evaluation(self) -> dict[str, Any]: ...
 
 
 def _text(value: Any) -> str:
-    """Markdown that shows `value` as it is, on one line."""
-    return re.sub(r"[\\`*_\[\]<>|&#~$:@]|(?<=www)\.", r"\\\g<0>", " ".join(str(value).split()))
+    """Markdown that shows `value` as it is, on one line, with its control characters spelt out."""
+    line = "".join(x if x.isprintable() else ascii(x)[1:-1] for x in " ".join(str(value).split()))
+    return re.sub(r"[\\`*_\[\]<>|&#~$:@]|(?<=www)\.", r"\\\g<0>", line)
 
 
 def _table(rows: Mapping[str, Any]) -> str:
@@ -37,7 +63,7 @@ def _repo_id(name: Any) -> str | None:
     return name if isinstance(name, str) and _REPO_ID.fullmatch(name) else None
 
 
-def _section(plan: "QuantPlan", base_model: Any, plan_source: str | None) -> str:
+def _section(plan: Described, base_model: Any, plan_source: str | None) -> str:
     facts = {
         "Base model": base_model or f"A {plan.shape.model_type} model",
         "Method": _METHODS[plan.method],
@@ -70,7 +96,7 @@ model.generate(**inputs, cache_implementation="stepquant"{option})
 {_END}"""
 
 
-def with_section(content: str | None, plan: "QuantPlan", plan_source: str | None, base_model: str | None = None) -> str:
+def with_section(content: str | None, plan: Described, plan_source: str | None, base_model: str | None = None) -> str:
     """A card's `content`, or a new card, with the plan's section brought up to date.
 
     `plan_source` is where users will find the plan, or `None` if it lies beside the weights.
@@ -89,7 +115,7 @@ def with_section(content: str | None, plan: "QuantPlan", plan_source: str | None
     return content if found else f"{content}{newline}{newline}{section}{newline}"
 
 
-def update_card(folder: Path, plan: "QuantPlan | None", plan_source: str | None = None) -> None:
+def update_card(folder: Path, plan: Described | None, plan_source: str | None = None) -> None:
     """Describe `plan` in the folder's card. With `None`, take out any earlier plan's section."""
     path = folder / CARD
     # Bytes that are not UTF-8 pass through unchanged.

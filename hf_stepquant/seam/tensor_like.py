@@ -1,4 +1,4 @@
-"""The uses of a state tensor that a packed state serves as a tensor would: whole requests are copied, chosen or moved."""
+"""Where a packed state does what a tensor would: whole requests are copied, chosen or moved."""
 
 from typing import Any, TypeVar
 
@@ -11,8 +11,8 @@ State = TypeVar("State", bound="TensorLike")
 def unsupported(use: str) -> str:
     return (
         f"A packed state is not a tensor, and has no {use}. To compute with it, take cache.dense_state(layer_idx), and "
-        "put a result back with cache.update_recurrent_state. It can be cloned, copied, moved, and indexed or joined by "
-        "request. If the model did this, load it without remote code, and without a kernel that replaces whole layers."
+        "put a result back with cache.update_recurrent_state. It can be cloned, copied, moved, and indexed or joined "
+        "by request. If the model did this, load it without remote code or a kernel that replaces whole layers."
     )
 
 

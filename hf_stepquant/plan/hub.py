@@ -1,20 +1,18 @@
 """Publishing a plan without its model."""
 
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from huggingface_hub import CommitInfo, CommitOperationAdd, HfApi
 from huggingface_hub.errors import RemoteEntryNotFoundError
 
-from .card import CARD, with_section
-
-if TYPE_CHECKING:
-    from .plan import QuantPlan
+from .card import CARD, Described, with_section
 
 
 def push_plan(
-    plan: "QuantPlan",
+    plan: Described,
+    write: Callable[[str], Path],
     repo_id: str,
     base_model: str | None,
     private: bool | None,
@@ -32,7 +30,7 @@ def push_plan(
             old = Path(api.hf_hub_download(repo_id, CARD, revision=revision, cache_dir=folder)).read_bytes().decode()
         except RemoteEntryNotFoundError:
             old = None
-        path = plan._write(folder)
+        path = write(folder)
         operations = [
             CommitOperationAdd(path.relative_to(folder).as_posix(), path),
             CommitOperationAdd(CARD, with_section(old, plan, repo_id, base_model).encode()),

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from transformers.utils import cached_file
 
-from .files import is_mistyped_path, replace_file
+from .files import is_mistyped_path, not_found, replace_file
 
 # A subfolder, because some loaders take every *.safetensors beside the weights for a shard.
 FOLDER = "stepquant"
@@ -63,11 +63,10 @@ class TensorFile:
             raise FileNotFoundError(f"There is no file or folder '{source}', and it is not a Hub id. Check its path.")
         try:
             return Path(str(cached_file(source, self.name, **hub_options)))
-        except (
-            Exception
-        ) as error:  # The Hub client lets its HTTP library's errors through, and versions differ in that.
-            cause = "the folder has no such file" if os.path.isdir(source) else error
-            raise FileNotFoundError(f"Could not get {self.name} from '{source}': {cause}") from error
+        except Exception as error:  # Some versions of the Hub client let their HTTP library's errors through.
+            if not os.path.isdir(source):
+                raise FileNotFoundError(not_found(source, self.name, error)) from error
+            raise FileNotFoundError(f"The folder '{source}' has no {self.name}.") from error
 
     def write(self, folder: str | os.PathLike[str], tensors: dict[str, Tensor], metadata: dict[str, str]) -> Path:
         header = {"format": f"hf_stepquant.{self.kind}", "format_version": str(self.version), **metadata}

@@ -7,7 +7,7 @@ import torch
 from hf_stepquant_kernels import build_layout
 from hf_stepquant_kernels.geometry import round_up
 
-from .plan import QuantPlan
+from .quant_plan import QuantPlan
 from .shape import StateShape
 
 UNCALIBRATED_WINDOW = 8

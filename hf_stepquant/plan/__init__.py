@@ -1,0 +1,6 @@
+"""The plan, and its files: the safetensors format, the model card and the Hub."""
+
+from .quant_plan import PLAN_FILE, QuantPlan, read_bases
+from .shape import StateShape
+
+__all__ = ["PLAN_FILE", "QuantPlan", "StateShape", "read_bases"]
