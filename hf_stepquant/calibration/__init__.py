@@ -18,6 +18,7 @@ def calibrate(
     data: Any = None,
     *,
     tokenizer: Any = None,
+    column: str | None = None,
     bits: float = 6,
     method: str = "readout",
     window: int | None = None,
@@ -35,6 +36,7 @@ def calibrate(
         data: Token ids `[N, T]`, which are used as given; strings; a `datasets` dataset or its name; or a text, JSON,
             CSV or Parquet file. By default, the training split of WikiText-2.
         tokenizer: Needed for text. By default, the one saved with the model.
+        column: The column of a table that holds the text or the conversations, if its name is not a usual one.
         bits: For "readout", a ceiling from 2 to 12 on all the bits that a request holds per state value. For "paper",
             the nominal 4 or 6, which leaves out scales and half of each pivot.
         method: "readout", or "paper" for STEPQuant as published.
@@ -55,6 +57,7 @@ def calibrate(
         model,
         data,
         tokenizer=tokenizer,
+        column=column,
         method=method,
         basis=basis,
         pivots=pivots,
@@ -70,6 +73,7 @@ def collect_statistics(
     data: Any = None,
     *,
     tokenizer: Any = None,
+    column: str | None = None,
     method: str = "readout",
     basis: bool = True,
     pivots: int | None = None,
@@ -81,10 +85,12 @@ def collect_statistics(
     shape = state_shape(model.config)
     check_layers(model, shape)
     pivots = pivot_count(shape, method, pivots)
-    token_ids, source = load_samples(model, data, tokenizer, num_samples, seq_len, seed)
+    token_ids, source, column = load_samples(model, data, tokenizer, num_samples, seq_len, seed, column=column)
     prefills = Prefills(model, shape, token_ids, seed)
     measured = paper.measure(prefills, pivots) if method == "paper" else readout.measure(prefills, basis)
     settings = {"data": source, "num_samples": len(token_ids), "seq_len": token_ids.shape[1], "seed": seed}
+    if column is not None:
+        settings["column"] = column
     if name := model.name_or_path:  # Cards are published, so a folder's path is left out.
         settings["base_model"] = Path(name).resolve().name if Path(name).is_dir() else name
     return Statistics(shape, method, {**settings, "pivots": pivots}, **measured)

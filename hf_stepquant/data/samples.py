@@ -1,40 +1,52 @@
 """Turning what a user calls data into `[N, T]` token ids."""
 
-import json
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer
 
-from .rows import PIECE_CHARACTERS, find_column, open_rows, unclear_column, with_plain_newlines
+from .columns import Texts
+from .files import PIECE_CHARACTERS
+from .rows import open_rows
+from .tokenizer import saved_tokenizer
 
-_TEXT_COLUMNS = ("text", "messages", "content")
 # Segments are drawn from a pool this many times their size, at the start of the data: all of WikiText-2 by default.
 _POOL_FACTOR = 64
 
 
-def load_samples(
-    model: Any, data: Any, tokenizer: Any, num_samples: int, seq_len: int, seed: int, sets: int = 1
-) -> tuple[Tensor, str]:
-    """The token ids, and a few words that say where they came from.
+class Samples(NamedTuple):
+    """Token ids, a few words that say where they came from, and the columns that were read if it was a table."""
 
-    Text gives `sets` times `num_samples` segments. The first set is the same however many follow.
-    """
+    token_ids: Tensor
+    source: str
+    column: str | None
+
+
+def load_samples(
+    model: Any,
+    data: Any,
+    tokenizer: Any,
+    num_samples: int,
+    seq_len: int,
+    seed: int,
+    sets: int = 1,
+    column: str | None = None,
+) -> Samples:
+    """Text gives `sets` times `num_samples` segments. The first set is the same however many follow."""
     if _holds_token_ids(data):
-        token_ids, source = _as_token_ids(data), "token ids"
+        samples = Samples(_as_token_ids(data), "token ids", None)
     else:
         if not all(type(size) is int and size > 0 for size in (num_samples, seq_len)):
             raise ValueError(f"num_samples and seq_len must be positive whole numbers, not {num_samples}, {seq_len}.")
-        rows, source = open_rows(data)
-        pool = _tokenize(rows, tokenizer or saved_tokenizer(model), _POOL_FACTOR * num_samples * seq_len)
-        token_ids = _draw_segments(pool, num_samples, seq_len, seed, sets)
+        (rows, source), tokenizer = open_rows(data), tokenizer or saved_tokenizer(model)
+        pool = _tokenize(texts := Texts(rows, tokenizer, column), tokenizer, _POOL_FACTOR * num_samples * seq_len)
+        samples = Samples(_draw_segments(pool, num_samples, seq_len, seed, sets), source, ", ".join(texts.used) or None)
     vocabulary = model.config.get_text_config(decoder=True).vocab_size
-    if token_ids.min() < 0 or token_ids.max() >= vocabulary:
+    if samples.token_ids.min() < 0 or samples.token_ids.max() >= vocabulary:
         raise ValueError(f"The token ids must be from 0 to {vocabulary - 1}. Use the model's own tokenizer.")
-    return token_ids, source
+    return samples
 
 
 def _holds_token_ids(data: Any) -> bool:
@@ -58,71 +70,32 @@ def _as_token_ids(data: Any) -> Tensor:
     return token_ids.to("cpu", torch.int64)
 
 
-def saved_tokenizer(model: Any) -> Any:
-    mend = "Text needs a tokenizer, and none was found with the model. Pass tokenizer=..., or token ids as data."
-    if not model.name_or_path:
-        raise ValueError(mend)
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(model.name_or_path)
-    except (OSError, ValueError) as error:
-        raise ValueError(mend) from error
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # For a folder with no tokenizer, transformers builds a blank.
-        raise ValueError(mend)
-    return tokenizer
-
-
-def _text_column(row: Mapping[str, Any]) -> str:
-    if (column := find_column(row, _TEXT_COLUMNS)) is not None:
-        return column
-    # In a CSV file, numbers are strings too.
-    candidates = [name for name, cell in row.items() if isinstance(cell, str) and any(map(str.isalpha, cell))]
-    # A name that is not one word is a title, a line of data, or several names joined by semicolons.
-    if len(candidates) != 1 or not candidates[0].isidentifier():
-        raise unclear_column(row, "text")
-    return candidates[0]
-
-
-def _texts(rows: Iterable[Any], tokenizer: Any) -> Iterator[str]:
-    column = ""
-    for row in rows:
-        if isinstance(row, Mapping):
-            if all(cell is None or (isinstance(cell, str) and not cell.strip()) for cell in row.values()):
-                continue
-            column = column if column and column in row else _text_column(row)
-            row = row[column]
-            if column.strip().lower() == "messages" and row:
-                row = tokenizer.apply_chat_template(_chat(row), tokenize=False)
-        if row is not None and not isinstance(row, str):
-            raise TypeError(f"The data must hold text, not {type(row).__name__}.")
-        yield with_plain_newlines(row or "")
-
-
-def _chat(messages: Any) -> list[Any]:
-    mend = (
-        "Each cell of 'messages' must be a list of turns, each with a 'role' and 'content'. In a CSV, write it as JSON."
-    )
-    try:
-        messages = json.loads(messages) if isinstance(messages, str) else messages
-    except ValueError as error:
-        raise ValueError(mend) from error
-    if not isinstance(messages, list) or not all(isinstance(turn, Mapping) and "role" in turn for turn in messages):
-        raise ValueError(mend)
-    return messages
-
-
-def _tokenize(rows: Iterable[Any], tokenizer: Any, enough: int) -> list[int]:
-    """The rows' tokens, end to end, with each row on lines of its own. Stops reading once it has enough."""
-    tokens: list[int] = []
+def _pieces(texts: Iterable[str]) -> Iterator[str]:
+    """The texts end to end, each on lines of its own. In parts, as a tokenizer takes 150 bytes a character."""
     piece = ""
-    for text in _texts(rows, tokenizer):
+    for text in texts:
         if text.strip():
             piece += text if text.endswith("\n") else text + "\n"
-        if len(piece) >= PIECE_CHARACTERS:
-            tokens += tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"]
+        start = 0
+        while len(piece) - start > 2 * PIECE_CHARACTERS:
+            span = start + PIECE_CHARACTERS // 2, start + PIECE_CHARACTERS
+            end = piece.rfind("\n", *span) + 1 or max(piece.rfind(" ", *span), 0) or span[1]
+            yield piece[start:end]
+            start = end
+        if len(piece := piece[start:]) >= PIECE_CHARACTERS:
+            yield piece
             piece = ""
-            if len(tokens) >= enough:
-                break
-    return tokens + tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"]
+    yield piece
+
+
+def _tokenize(texts: Iterable[str], tokenizer: Any, enough: int) -> list[int]:
+    """Stops reading once it has enough."""
+    tokens: list[int] = []
+    for piece in _pieces(texts):
+        tokens += tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"]
+        if len(tokens) >= enough:
+            break
+    return tokens
 
 
 def _draw_segments(pool: list[int], num_samples: int, seq_len: int, seed: int, sets: int) -> Tensor:

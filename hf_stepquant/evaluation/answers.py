@@ -11,8 +11,9 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers.utils.logging import tqdm
 
-from ..data.rows import find_column, open_rows, unclear_column, with_plain_newlines
-from ..data.samples import saved_tokenizer
+from ..data.files import CSV_RULES
+from ..data.rows import column_names, find_column, open_rows, with_plain_newlines
+from ..data.tokenizer import saved_tokenizer
 from ..plan import QuantPlan
 from ..seam import evaluating, input_device, plan_for
 
@@ -29,11 +30,11 @@ def read_questions(data: Any) -> Iterator[tuple[str, str]]:
         cells = {}
         for role, names in _COLUMNS.items():
             if (column := find_column(row, names)) is None:
-                raise unclear_column(row, role)
+                raise ValueError(f"None of the columns {column_names(row)} is named '{role}'. {CSV_RULES}")
             cell = row[column]
             if isinstance(cell, list | dict):
                 raise ValueError(f"The {role} in row {number} must be text or a number, not a {type(cell).__name__}.")
-            cell = int(cell) if isinstance(cell, float) and cell.is_integer() else cell  # One 2.5 makes 4 a 4.0.
+            cell = int(cell) if isinstance(cell, float) and cell.is_integer() else cell  # Exports write 4 as 4.0.
             cells[role] = "" if cell is None else with_plain_newlines(str(cell))
         if not (empty := [role for role, cell in cells.items() if not cell.strip()]):
             yield cells["prompt"], cells["answer"].strip()

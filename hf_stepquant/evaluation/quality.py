@@ -26,6 +26,7 @@ def evaluate_plan(
     plan: QuantPlan | str | os.PathLike[str] | None = None,
     attention: Mapping[str, Any] | None = None,
     tokenizer: Any = None,
+    column: str | None = None,
     baselines: bool = True,
     sweep: bool = False,
     max_kl: float | None = None,
@@ -39,7 +40,7 @@ def evaluate_plan(
     """Decode `data` token by token with the FP32 state and with the plan, and return a report that is fit for JSON.
 
     Args:
-        data: As for `calibrate`. By default, the test split of WikiText-2.
+        data, column: As for `calibrate`. By default, the test split of WikiText-2.
         plan: By default the model's own, or 8-bit codes if it has none.
         attention: As for the cache. The report then gives what it costs alone, and together with the plan.
         baselines: Also measure the paper's method, baselines and ablations, at the nominal budget nearest the plan's.
@@ -55,7 +56,7 @@ def evaluate_plan(
         raise ValueError("batch_size, prompt_length and max_kl must be positive.")
     data, calibrates = WIKITEXT_TEST if data is None else data, baselines or sweep
     shared = calibrates and calibration_data is None
-    token_ids, source = load_samples(model, data, tokenizer, num_samples, seq_len, seed, sets=2 if shared else 1)
+    token_ids, source, column = load_samples(model, data, tokenizer, num_samples, seq_len, seed, 1 + shared, column)
     if token_ids.shape[1] < prompt_length + 2:
         raise ValueError(
             f"Segments of {token_ids.shape[1]} tokens leave nothing to decode after a prompt of {prompt_length}. "
@@ -68,7 +69,7 @@ def evaluate_plan(
             raise ValueError("One row cannot both calibrate and test. Pass more rows, or calibration_data.")
         token_ids, calibration_ids = token_ids.chunk(2)
     elif calibrates:
-        calibration_ids, _ = load_samples(model, calibration_data, tokenizer, num_samples, seq_len, seed)
+        calibration_ids = load_samples(model, calibration_data, tokenizer, num_samples, seq_len, seed).token_ids
     if calibrates:
         contenders += rivals(model, plan, calibration_ids, baselines, sweep, seed)
     states = _summarise(contenders, score(model, token_ids, contenders, prompt_length, batch_size))
@@ -77,7 +78,7 @@ def evaluate_plan(
     if source == plan.calibration.get("data") and source not in ("token ids", "strings", "a dataset"):
         warnings.append(f"The plan was calibrated on {source} too. Other text gives a fairer figure.")
     report = {"data": source, "sequences": len(token_ids), "prompt_length": prompt_length, "steps": steps}
-    report |= {"states": states, "warnings": warnings}
+    report |= {"column": column, "states": states, "warnings": warnings}
     if max_kl is not None:
         within = [state for state in states if state["budget"] and state["kl"]["value"] <= max_kl]
         report |= {"max_kl": max_kl, "smallest": min(within, key=lambda state: state["bits"], default=None)}

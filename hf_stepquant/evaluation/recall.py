@@ -4,7 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from ..data.samples import load_samples, saved_tokenizer
+from ..data.samples import load_samples
+from ..data.tokenizer import saved_tokenizer
 from ..plan import QuantPlan
 from ..seam import check_layers, plan_for
 from .contenders import rivals, under_test
@@ -46,7 +47,7 @@ def evaluate_recall(
         if calibration_data is None:
             calibration_ids = make_probes(words, num_samples, length, seed + 1).token_ids
         else:
-            calibration_ids, _ = load_samples(model, calibration_data, tokenizer, num_samples, length, seed)
+            calibration_ids = load_samples(model, calibration_data, tokenizer, num_samples, length, seed).token_ids
         contenders += rivals(model, plan, calibration_ids, baselines, sweep, seed)
 
     top_tokens = score(model, token_ids, contenders, _PROMPT_LENGTH, batch_size).top_tokens

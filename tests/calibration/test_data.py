@@ -1,4 +1,5 @@
 import csv
+import gzip
 import json
 from unittest import mock
 
@@ -23,7 +24,9 @@ def model():
 
 @pytest.fixture
 def samples(model):
-    return lambda data, seed=0, tokenizer=None: load_samples(model, data, tokenizer, 4, 32, seed)[0].tolist()
+    return lambda data, seed=0, tokenizer=None, **options: load_samples(model, data, tokenizer, 4, 32, seed, **options)[
+        0
+    ].tolist()
 
 
 def test_token_ids_are_used_as_given(samples):
@@ -70,11 +73,68 @@ def test_files_as_people_save_them(samples, tmp_path, name, encoding, newline):
     assert samples(str(path)) == samples(LINES)
 
 
-def test_chat_messages_go_through_the_template(samples):
-    tokenizer = AutoTokenizer.from_pretrained(ASSETS / "gdn")
-    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}"
-    chats = [{"messages": [{"role": "user", "content": line}]} for line in LINES]
-    assert samples(chats, tokenizer=tokenizer) == samples([f"user: {line}" for line in LINES])
+def test_a_compressed_file_and_a_long_array(samples, tmp_path):
+    records = [{"text": line} for line in LINES * 200]
+    (tmp_path / "data.jsonl.gz").write_bytes(gzip.compress("\n".join(map(json.dumps, records)).encode()))
+    (tmp_path / "data.json").write_text(json.dumps(records, indent=2))
+    assert samples(tmp_path / "data.jsonl.gz") == samples(tmp_path / "data.json") == samples(LINES * 200)
+
+
+@pytest.mark.parametrize(
+    ("layout", "column"),
+    [
+        (lambda x: {"messages": [{"role": "user", "content": x}, {"role": "assistant", "content": "Yes"}]}, "messages"),
+        (
+            lambda x: {"conversations": [{"from": "human", "value": x}, {"from": "gpt", "value": "Yes"}]},
+            "conversations",
+        ),
+        (lambda x: {"prompt": x, "completion": "Yes"}, "prompt, completion"),
+        (lambda x: {"instruction": x, "input": "", "output": "Yes"}, "instruction, input, output"),
+    ],
+)
+def test_chats_go_through_the_template_and_their_column_is_reported(model, samples, layout, column):
+    tokenizer, chats = AutoTokenizer.from_pretrained(ASSETS / "gdn"), [{"id": "a_0", **layout(x)} for x in LINES]
+    assert samples(chats, tokenizer=tokenizer) == samples([f"{line}\nYes" for line in LINES])
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }} {% endfor %}"
+    assert samples(chats, tokenizer=tokenizer) == samples([f"user: {line} assistant: Yes " for line in LINES])
+    assert load_samples(model, chats, tokenizer, 4, 32, 0).column == column
+
+
+@pytest.mark.parametrize(
+    "first",
+    [{"id": "a_0", "body": None}, {"id": "a_0", "size": 3}, {"title": "A title"}, {"id": "a b", "body": ["a"]}],
+    ids=str,
+)
+def test_a_column_is_never_guessed(samples, first):
+    with pytest.raises(ValueError, match="which of the columns"):
+        samples([first, *({"id": "a_1", "title": "A title", "body": line} for line in LINES)])
+
+
+def test_a_column_can_be_chosen(model, samples):
+    rows = [{"text": "A title", "Body": line} for line in LINES]
+    assert samples(rows, column="body") == samples(LINES)
+    assert sq.calibrate(model, rows, column="Body", num_samples=1, seq_len=16).calibration["column"] == "Body"
+    for data, message in ((rows, r"no column 'story'. It has \['text', 'Body'\]"), (LINES, "plain text")):
+        with pytest.raises(ValueError, match=message):
+            samples(data, column="story")
+
+
+@pytest.mark.parametrize("word", ["a few words ", "字"])
+def test_text_with_no_line_breaks_is_tokenised_in_parts(model, tmp_path, word):
+    (tmp_path / "line.txt").write_text(text := word * 400_000, "utf-8")
+    tokenizer = mock.Mock(return_value={"input_ids": [1] * 8})
+    load_samples(model, tmp_path / "line.txt", tokenizer, 1, 16, 0)
+    pieces = [call.args[0] for call in tokenizer.call_args_list]
+    assert "".join(pieces) == text + "\n" and max(map(len, pieces)) <= 2**17
+    assert all(piece.startswith(" ") == (" " in word) for piece in pieces[1:] if piece)
+
+
+def test_a_tokenizer_that_needs_its_own_code_is_refused(tmp_path):
+    tiny_model("qwen3_next").save_pretrained(tmp_path)
+    settings = {"auto_map": {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    with pytest.raises(ValueError, match=r"would split text wrongly.*tiktoken.*trust_remote_code=True"):
+        sq.calibrate(AutoModelForCausalLM.from_pretrained(tmp_path), LINES)
 
 
 def test_a_column_of_numbers_is_not_taken_for_the_text(samples, tmp_path):
@@ -129,6 +189,8 @@ def test_the_default_is_32_segments_of_2048_tokens_of_wikitext(model):
     ("data", "error", "message"),
     [
         ("no such corpus.txt", FileNotFoundError, "no data file"),
+        ("corpus.jsonl.gz", FileNotFoundError, "no data file"),
+        ("data/corpus", FileNotFoundError, "no file or folder 'data/corpus' here"),
         ([[1, 2], [3]], ValueError, "rows of one length"),
         (torch.ones(2, 8), ValueError, "must be integers"),
         ([1, 2, 3], ValueError, r"shape \[N, T\]"),

@@ -1,3 +1,4 @@
+import json
 from unittest import mock
 
 import pytest
@@ -30,13 +31,14 @@ def test_a_pattern_picks_its_last_match(model, continuation):
 def test_an_output_ends_at_the_end_token(model, monkeypatch):
     monkeypatch.setattr(model.generation_config, "eos_token_id", list(range(2048)))
     report = compare_answers(model, [{"prompt": "The", "answer": "a"}])
-    assert (report["packed"]["mean_length"], report["packed"]["at_limit"], report["warnings"]) == (1, 0, [])
+    assert (report["packed"]["mean_length"], report["packed"]["at_limit"]) == (1, 0)
+    assert ["Even with an FP32 state no answer matches" in warning for warning in report["warnings"]] == [True]
 
 
 def test_longer_outputs_get_a_warning(model, monkeypatch):
     monkeypatch.setattr(model.generation_config, "eos_token_id", 7)
     with mock.patch("hf_stepquant.evaluation.answers._generate", side_effect=[[[9, 7]], [[9, 9, 7]]]):
-        (warning,) = compare_answers(model, [{"prompt": "The", "answer": "a"}])["warnings"]
+        _, warning = compare_answers(model, [{"prompt": "The", "answer": "a"}])["warnings"]
     assert "50% longer" in warning
 
 
@@ -54,6 +56,25 @@ def test_files_as_people_save_them(tmp_path, name, content):
     assert list(read_questions(tmp_path / name)) == [("Two\nlines", "007"), ("NA", "4")]
 
 
+def test_json_answers_keep_their_types(tmp_path):
+    rows = [{"prompt": "a", "answer": answer} for answer in ("2020-01-05", "007", 4, 4.0, 2.5, "1e3")]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert [answer for _, answer in read_questions(tmp_path / "a.jsonl")] == [
+        "2020-01-05",
+        "007",
+        "4",
+        "4",
+        "2.5",
+        "1e3",
+    ]
+
+
+@pytest.mark.parametrize("first", ['"Open', '"Quoted" and more'])
+def test_a_quote_in_a_plain_tsv_swallows_no_row(tmp_path, first):
+    (tmp_path / "a.tsv").write_text(f'prompt\tanswer\n{first}\t1\nTwo\t2\nA 3" nail\t3\n')
+    assert list(read_questions(tmp_path / "a.tsv")) == [(first, "1"), ("Two", "2"), ('A 3" nail', "3")]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -61,9 +82,15 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("a.csv", "prompt,answer\na,b\nc,\n", "Row 2 has no answer"),
         ("a.csv", "prompt,answer\nOne, two,three\n", "quote any cell"),
         ("a.jsonl", '{"prompt": "a", "answer": ["b"]}', "text or a number"),
+        ("a.csv", 'prompt,answer\n"Open,1\nb,2\n', "line 3: unexpected end"),
+        ("a.tsv", 'prompt\tanswer\n"One\t1\nTwo"\t2\n', "not clear whether a cell"),
+        ("a.jsonl", '{"prompt": "a", "answer": "b"}\n' * 9000 + '{"prompt": "a", "ans', "line 9001"),
         ("a.txt", "a question", "in columns"),
         ("a.xlsx", "PK", "Save its sheet as CSV"),
+        ("a.jsonl.zst", "", "an archive"),
+        ("a.jsonl.gz", "{}", "Not a gzipped file"),
     ],
+    ids=lambda value: value[:30],
 )
 def test_a_file_that_cannot_be_read_says_why(tmp_path, name, content, message):
     (tmp_path / name).write_text(content)

@@ -1,0 +1,94 @@
+"""Which columns of a table hold its text. Where that is in doubt, the user is asked."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from .chats import chat_text, turns_of
+from .files import CSV_RULES
+from .rows import column_names, find_column, with_plain_newlines
+
+_CHATS = ("messages", "conversations", "conversation")
+# In order of preference. Of several columns, the last is the assistant's reply to the others.
+_LAYOUTS = (
+    ("text",),
+    *((name,) for name in _CHATS),
+    ("content",),
+    ("prompt", "completion"),
+    ("instruction", "input", "output"),
+    ("instruction", "output"),
+)
+_NUMBER = re.compile(r"\s*[-+]?[\d.,]+([eE][-+]?\d+)?\s*")
+_IDENTIFIER = re.compile(r"\s*[!-~]*\s*")
+
+
+def _is_blank(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip())
+
+
+def _is_number(cell: Any) -> bool:
+    """In a CSV file, numbers are strings too."""
+    return isinstance(cell, int | float) or (isinstance(cell, str) and bool(_NUMBER.fullmatch(cell)))
+
+
+class Texts:
+    """The text of each row.
+
+    Attributes:
+        used: The columns that have been read so far.
+    """
+
+    def __init__(self, rows: Iterable[Any], tokenizer: Any, column: str | None) -> None:
+        self._rows, self._tokenizer, self._chosen = rows, tokenizer, column
+        self.used: dict[str, None] = {}
+
+    def __iter__(self) -> Iterator[str]:
+        for row in self._rows:
+            if isinstance(row, Mapping):
+                if not all(map(_is_blank, row.values())):
+                    columns = self._columns(row)
+                    self.used.update(dict.fromkeys(columns))
+                    yield with_plain_newlines(self._text(row, columns))
+            elif row is not None and not isinstance(row, str):
+                raise TypeError(f"The data must hold text, not {type(row).__name__}.")
+            elif self._chosen is not None:
+                raise ValueError(f"The data is plain text, so it has no column {self._chosen!r}.")
+            else:
+                yield with_plain_newlines(row or "")
+
+    def _columns(self, row: Mapping[str, Any]) -> list[str]:
+        if self._chosen is not None:
+            if (column := self._chosen if self._chosen in row else find_column(row, [self._chosen.lower()])) is None:
+                raise ValueError(f"A row has no column {self._chosen!r}. It has {column_names(row)}.")
+            return [column]
+        layouts = [[find_column(row, [name]) or "" for name in layout] for layout in _LAYOUTS]
+        if present := [columns for columns in layouts if all(columns)]:
+            return next((found for found in present if not all(_is_blank(row[name]) for name in found)), present[0])
+        # Otherwise only what is left beside numbers. An empty cell could be text in another row, and so could an id.
+        left = [name for name, cell in row.items() if not _is_number(cell) and (name or not _is_blank(cell))]
+        if self.used and set(self.used) <= set(row) and all(_is_blank(row[x]) for x in left if x not in self.used):
+            return list(self.used)
+        # A name that is not one word is a title, a line of data, or several names joined by semicolons.
+        is_clear = len(left) == 1 and str(left[0]).isidentifier() and isinstance(row[left[0]], str)
+        if self.used or not is_clear or _IDENTIFIER.fullmatch(row[left[0]]):
+            raise ValueError(
+                f"It is not clear which of the columns {column_names(row)} holds the text. Choose one with column= or "
+                f"--column. {CSV_RULES}"
+            )
+        return left
+
+    def _text(self, row: Mapping[str, Any], columns: list[str]) -> str:
+        turns: list[Mapping[str, Any]] = []
+        for column in (column for column in columns if not _is_blank(row[column])):
+            cell, role = row[column], "assistant" if column == columns[-1] else "user"
+            if isinstance(cell, list) or column.strip().lower() in _CHATS:
+                turns += turns_of(cell, column)
+            elif len(columns) == 1:
+                if not isinstance(cell, str):
+                    raise ValueError(f"The column {column!r} must hold text, and not a {type(cell).__name__}.")
+                return cell
+            elif turns and turns[-1]["role"] == role:
+                turns[-1] = {"role": role, "content": f"{turns[-1]['content']}\n\n{cell}"}
+            else:
+                turns.append({"role": role, "content": str(cell)})
+        return chat_text(turns, self._tokenizer)
