@@ -13,6 +13,7 @@ ROOT = Path(__file__).parent.parent
 ASSETS = ROOT / "scripts" / "hf_stepquant_cli" / "demo_assets"
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
+HQQ = {"backend": "hqq", "nbits": 8, "q_group_size": 8, "residual_length": 4}
 FAMILY = {"gdn": "qwen3_next", "kda": "kimi_linear"}
 QWEN_27B, KIMI_48B = SHAPES["qwen3.8-27b"], SHAPES["kimi-linear-48b"]
 
@@ -57,6 +58,19 @@ def generate(model, token_ids, tokens=8, **kwargs):
 
 def pages_of(cache):
     return torch.cat([cache.layers[index].state.pages for index in cache.plan.layers], dim=1)
+
+
+def held_nbytes(cache):
+    """The bytes of every storage that a cache's layers hold, pages included."""
+
+    def storages(held):
+        if isinstance(held := getattr(held, "pages", held), torch.Tensor) and held.ndim:
+            yield held.untyped_storage().data_ptr(), held.untyped_storage().nbytes()
+        elif isinstance(held, dict | tuple | list):
+            for part in held.values() if isinstance(held, dict) else held:
+                yield from storages(part)
+
+    return sum(dict(storages([vars(layer) for layer in cache.layers])).values())
 
 
 def folder_contents(folder):

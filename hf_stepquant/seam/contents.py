@@ -25,7 +25,8 @@ def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def keys_and_values(layer: Any) -> tuple[Tensor, Tensor]:
     """Those of an attention layer, as dense `[B, heads, tokens, width]` tensors."""
     if isinstance(layer, StaticLayer):
-        return layer.keys[..., : int(layer.get_seq_length()), :], layer.values[..., : int(layer.get_seq_length()), :]
+        keys, values = (getattr(layer, side)[..., : int(layer.get_seq_length()), :] for side in _SIDES)
+        return keys, values
     if not is_quantised(layer):
         return layer.keys, layer.values
     rows = getattr(layer, "_pending_beam_idx", None)
@@ -129,7 +130,8 @@ def _import_quantised(layer: Any, tensors: Mapping[str, Tensor], dtype: torch.dt
     for name, own in _quantised_tensors(layer).items():
         if tensors[name].shape != own.shape:
             raise ValueError(f"{name} must be of shape {tuple(own.shape)}")
-        own.copy_(tensors[name])
+        with torch.inference_mode():  # HQQ makes its tensors in that mode.
+            own.copy_(tensors[name])
     layer.keys, layer.values, layer.cumulative_length = keys.to(dtype), tensors["values"].to(dtype), tokens
     if (rows := tensors.get("rows")) is not None:
         if not hasattr(layer, "_pending_beam_idx") or rows.ndim != 1 or ((rows < 0) | (rows >= shapes[0][0])).any():

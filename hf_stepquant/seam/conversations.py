@@ -64,7 +64,8 @@ def load_conversation(
             )
         if not 0 < (tokens := int(metadata["tokens"])) <= MAX_TOKENS:
             raise ValueError(f"a conversation has 1 to {MAX_TOKENS:,} tokens, not {tokens}")
-        attention = json.loads(metadata["attention"])
+        if not isinstance(attention := json.loads(metadata["attention"]), dict | None):
+            raise ValueError("attention must be a dictionary")
     cache, devices = new_cache(attention=attention), layer_devices(model)
     with CONVERSATION_FILE.refusing_damage(path):
         for index, layer in enumerate(cache.layers):

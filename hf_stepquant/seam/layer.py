@@ -69,7 +69,9 @@ class PackedLayer(LinearAttentionLayer):
 
     def move_state(self, device: torch.device) -> None:
         if (state := self.state) is not None and state.device != device:
-            self.state_for(len(state), state.shape[1], device).copy_(state)
+            moved = self.state_for(len(state), state.shape[1], device)
+            moved.pages.copy_(state.pages)
+            moved.drafts = tuple(records.to(device) for records in state.drafts)
 
     def _hold(self, state: PackedState) -> None:
         for tensor in state.buffers:
