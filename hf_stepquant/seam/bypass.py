@@ -17,8 +17,9 @@ def check_layers(model: Any, shape: StateShape) -> None:
         raise ValueError(remote_code(shape.model_type))
     for module in model.modules():
         kind = type(module)
-        replaceable = hasattr(kind, "kernel_layer_name") and getattr(module, "layer_idx", None) in shape.layers
-        if replaceable and hasattr(module, "conv1d") and _function(module.forward) is not _function(kind.forward):
+        replaceable = hasattr(kind, "kernel_layer_name") or getattr(model, "_use_kernels", False)
+        is_recurrent = getattr(module, "layer_idx", None) in shape.layers and hasattr(module, "conv1d")
+        if replaceable and is_recurrent and _function(module.forward) is not _function(kind.forward):
             raise ValueError(
                 f"A kernel has replaced the whole of {kind.__name__}, so hf_stepquant cannot reach its state. Load the "
                 "model with use_kernels=False."

@@ -61,8 +61,9 @@ def intercept(family: str) -> None:
         for name in FUNCTIONS[GATES[family]]:
             function = getattr(module, name)
             if isinstance(function, torch.nn.Module):
-                # With `kernels` installed each is a module, of a class of its own. Replacing it would break pickling.
-                wrap(type(function), "forward", _around_forward)
+                # With `kernels` installed each is a module, of a class of its own. Replacing it would break pickling,
+                # and `use_kernels=True` may replace its `forward`.
+                wrap(type(function), "__call__", _around_call)
             else:
                 wrap(module, name, _around_function)
 
@@ -83,8 +84,8 @@ def _around_convolution(stock: Callable[..., Any], layer: Any, *args: Any, **kwa
     return stock(layer, *args, **kwargs)
 
 
-def _around_forward(forward: Callable[..., Any], module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return _around_function(functools.partial(forward, module), *args, **kwargs)
+def _around_call(call: Callable[..., Any], module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return _around_function(functools.partial(call, module), *args, **kwargs)
 
 
 def _around_function(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -46,9 +46,12 @@ def test_a_streamer_gets_the_generated_text(planned, tokenizer):
     assert "".join(streamer) == tokenizer.decode(generate(planned, prompt)[0].sequences[0, prompt.shape[1] :])
 
 
-def test_a_pipeline_with_a_chat_template(planned, tokenizer, caches):
+@pytest.mark.parametrize("default", [False, True])
+def test_a_pipeline_with_a_chat_template(planned, tokenizer, caches, default):
+    sq.attach(planned, sq.get_plan(planned), default)
     chat = [{"role": "user", "content": "w7 w8 w9"}]
-    options = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False, "cache_implementation": "stepquant"}
+    options = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False}
+    options |= {} if default else {"cache_implementation": "stepquant"}
     (result,) = pipeline("text-generation", planned, tokenizer=tokenizer, device="cpu")(chat, **options)
     assert {cache.plan for cache in caches} == {sq.get_plan(planned)}
     expected = generate(planned, torch.tensor([[2, 7, 8, 9, 3]]))[0].sequences[0, 5:]

@@ -77,3 +77,15 @@ def test_a_first_prompt_that_ends_in_drafts_makes_no_page_for_each(planned, monk
     monkeypatch.setattr(PackedState, "__init__", lambda *args: made.append(make(*args)))
     generate(planned, random_ids(batch=1, length=6).repeat(1, 3), 12, prompt_lookup_num_tokens=5)
     assert len(made) == 2  # One for each layer.
+
+
+def test_an_interrupted_speculation_stops_recording(planned):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    cache, prompt = sq.StepQuantRecurrentCache(planned.config), random_ids(batch=1, length=6).repeat(1, 2)
+    with pytest.raises(KeyboardInterrupt):
+        generate(planned, prompt, cache=cache, prompt_lookup_num_tokens=3, stopping_criteria=[interrupt])
+    forward(planned, random_ids(1, 1), cache)
+    assert cache.layers[0].state.draft_count == 0
+    assert not any(getattr(layer, "record_past", False) for layer in cache.layers)

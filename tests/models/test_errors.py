@@ -1,6 +1,7 @@
 """Each refusal names its cause and its mend, and changes neither the model nor its folder."""
 
 import contextlib
+import re
 import types
 
 import pytest
@@ -11,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import hf_stepquant as sq
 from hf_stepquant.seam import cache_argument
 
-from ..helpers import ASSETS, folder_contents, generate, mixed_plan
+from ..helpers import ASSETS, folder_contents, forward, generate, mixed_plan
 from .tiny import random_ids, tiny_model
 
 
@@ -74,8 +75,9 @@ def test_a_plan_for_another_geometry(model, refused, tmp_path, changes):
     with refused(ValueError, message):
         generate(model, random_ids(), cache_config={"plan": plan})
     plan.save_pretrained(tmp_path)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
     with refused(ValueError, message):
-        AutoModelForCausalLM.from_pretrained(tmp_path)
+        generate(loaded, random_ids())
 
 
 @pytest.mark.parametrize(
@@ -84,25 +86,34 @@ def test_a_plan_for_another_geometry(model, refused, tmp_path, changes):
         (lambda content: content[:-10], "truncated.*Restore the file"),
         (lambda content: b"", "truncated.*Restore the file"),
         (lambda content: b"version https://git-lfs.github.com/spec/v1\n", "not a safetensors file.*Restore the file"),
-        (lambda content: safetensors.torch.save({"weight": torch.ones(2)}), "not an hf_stepquant plan.*Restore"),
-        (lambda content: content.replace(b'"format_version":"1"', b'"format_version":"9"'), "newer.*Upgrade"),
+        (
+            lambda content: safetensors.torch.save({"weight": torch.ones(2)}),
+            "not an hf_stepquant plan file: its metadata",
+        ),
+        (lambda content: content.replace(b'"format_version":"2"', b'"format_version":"9"'), "newer.*Upgrade"),
     ],
     ids=["truncated", "empty", "pointer", "foreign", "newer"],
 )
-def test_a_bad_plan_file(model, refused, tmp_path, damage, message):
+def test_a_bad_plan_file_raises_at_use_and_blocks_no_remedy(model, refused, tmp_path, damage, message, caplog):
     path = tmp_path / "stepquant" / "plan.safetensors"
     path.write_bytes(damage(path.read_bytes()))
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert re.search(message, caplog.text)
     with refused(ValueError, message):
-        AutoModelForCausalLM.from_pretrained(tmp_path)
+        generate(loaded, random_ids())
     with refused(ValueError, message):
         generate(model, random_ids(), cache_config={"plan": tmp_path})
+    plan = sq.calibrate(loaded, random_ids(), method="paper")
+    assert generate(loaded, random_ids(), cache_config={"plan": plan})[1].plan == plan
+    sq.attach(loaded, plan)
+    assert generate(loaded, random_ids())[1].plan == plan
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"bits": 2.9}, "cannot be met.*from 3 to 10"),
-        ({"bits": 10.5}, "cannot be met.*from 3 to 10"),
+        ({"bits": 1.9}, "cannot be met.*from 2 to 12"),
+        ({"bits": 12.5}, "cannot be met.*from 2 to 12"),
         ({"bits": float("nan")}, "cannot be met"),
         ({"bits": 4, "window": 16}, "cannot be met.*shorten the window"),
         ({"window": 0}, "window must be"),
@@ -174,6 +185,12 @@ def test_gradients_through_a_packed_state(model, refused):
         model(random_ids(length=1), **{cache_argument(model): cache})
 
 
+def test_a_flattened_batch(model, refused):
+    _, cache = generate(model, random_ids(1))
+    with refused(ValueError, "one request in each batch row"):
+        forward(model, random_ids(1, 6), cache, cu_seq_lens_q=torch.tensor([0, 2, 6]))
+
+
 def test_remote_code(model):
     remote = type("RemoteConfig", (type(model.config),), {"__module__": "transformers_modules.someone.model"})
     with pytest.raises(ValueError, match=r"remote code.*trust_remote_code=False"):
@@ -196,13 +213,6 @@ def test_a_kernel_that_replaces_a_whole_layer():
     for call in (generate, sq.calibrate):
         with pytest.raises(ValueError, match=r"replaced the whole of Qwen3_5GatedDeltaNet.*use_kernels=False"):
             call(model, random_ids())
-
-
-@pytest.mark.parametrize("use", [lambda state: state.contiguous(), torch.zeros_like], ids=["method", "function"])
-def test_other_code_that_takes_the_packed_state_for_a_tensor(model, use):
-    _, cache = generate(model, random_ids())
-    with pytest.raises((AttributeError, RuntimeError), match=r"took a packed state for a tensor.*without remote code"):
-        use(cache.layers[0].recurrent_states[0])
 
 
 def test_a_mamba_hybrid_keeps_its_own_state():

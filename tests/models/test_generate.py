@@ -67,7 +67,7 @@ def test_state_nbytes_is_the_storage_really_held(planned):
     _, cache = generate(planned, random_ids(batch=3))
     states = [cache.layers[index].recurrent_states[0] for index in cache.plan.layers]
     assert cache.state_nbytes == sum(state.pages.untyped_storage().nbytes() for state in states)
-    assert cache.state_nbytes == 3 * cache.plan.bits_per_value * cache.plan.shape.values / 8
+    assert cache.state_nbytes == round(3 * cache.plan.bits_per_value * cache.plan.shape.values / 8)
     # Besides its pages, a state holds only the plan's tables, which are not its own.
     held = [{id(value) for value in vars(state).values() if isinstance(value, torch.Tensor)} for state in states]
     assert set.union(*held) - set.intersection(*held) == {id(state.pages) for state in states}

@@ -118,7 +118,7 @@ def test_a_plan_that_does_not_arrive_is_never_replaced_by_another(hub, model, fa
         hub.broken.add(PLAN)
     with pytest.raises(FileNotFoundError, match="missing or out of reach"):
         generate(AutoModelForCausalLM.from_pretrained(REPO), random_ids())
-    with pytest.raises(FileNotFoundError, match=r"Could not get stepquant/plan\.safetensors"):
+    with pytest.raises(FileNotFoundError, match=r"the Hub gave no stepquant/plan\.safetensors"):
         generate(model, random_ids(), cache_config={"plan": REPO})
     hub.broken.clear()
     hub.commit(REPO, whole)

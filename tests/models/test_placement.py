@@ -23,6 +23,7 @@ def test_a_model_offloaded_to_disk(planned, tmp_path, first):
     output, cache = generate(offloaded, token_ids)
     assert torch.equal(output.sequences, generate(planned, token_ids)[0].sequences)
     assert {tensor.device.type for index in (0, 2) for tensor in cache.layers[index].state.buffers} == {"cpu"}
+    planned.lm_head.register_forward_hook(lambda _, __, output: output.detach())  # Neither can take gradients now.
     plans = [sq.calibrate(model, token_ids, method=method) for model in (offloaded, planned)]
     assert torch.equal(plans[0].layers[0].bits, plans[1].layers[0].bits)
 
