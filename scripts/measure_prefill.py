@@ -12,7 +12,7 @@ import torch
 import hf_stepquant as sq
 from hf_stepquant.benchmark import hardware
 from hf_stepquant.benchmark.models import random_model
-from hf_stepquant.benchmark.timing import Contender, race
+from hf_stepquant.benchmark.timing import Workload, race
 from hf_stepquant.benchmark.whole_model import peak_nbytes
 from hf_stepquant.inspection import estimate_plan
 
@@ -34,7 +34,7 @@ def main() -> None:
         model.generate(token_ids, max_new_tokens=2, cache_implementation=cache)
 
     runs = {name: functools.partial(generate, cache) for name, cache in (("stock", None), ("stepquant", "stepquant"))}
-    timings = race({name: Contender(run, 1) for name, run in runs.items()}, device, args.rounds)
+    timings = race({name: Workload(run, 1) for name, run in runs.items()}, device, args.rounds)
     print(hardware(device))
     for name, run in runs.items():
         print(f"{name}: {timings[name].seconds:.2f} s, peak {peak_nbytes(lambda: None, run, device) / 2**20:.0f} MiB")

@@ -1,9 +1,10 @@
 import json
 import shutil
+from importlib import metadata
 from unittest import mock
 
 import pytest
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from typer.testing import CliRunner
 
 import hf_stepquant as sq
@@ -128,6 +129,62 @@ def test_inspect_needs_no_weights(calibrated):
     assert estimate["estimated"] and estimate["memory"]["packed"]["state"] == 7 * estimate["plan"]["nbytes"]
 
 
+def test_inspect_knows_published_models_with_no_network(tmp_path):
+    command = "inspect", "qwen3.5-0.8b", "--context", 256, "--weight-bits", 4, "--attention-bits", 4
+    printed = invoke(*command, "--plots", tmp_path).stdout
+    assert "BF16 state" in printed and "Peak" in printed
+    assert [path.name for path in tmp_path.iterdir()] == ["memory.png"]
+    memory = report(*command)["memory"]
+    assert memory["packed"]["attention"] < 0.7 * memory["bf16"]["attention"]
+
+
+def test_a_default_outlives_recording_and_calibrating_again(folder):
+    def is_default():
+        return json.loads((folder / "config.json").read_text())["stepquant"].get("default", False)
+
+    assert "plain model.generate" in invoke("calibrate", folder, "--default", *CALIBRATION).stdout
+    invoke("eval", folder, *EVALUATION, "--no-baselines", "--record")
+    assert report("calibrate", folder, *CALIBRATION)["default"] and is_default()
+    invoke("calibrate", folder, "--no-default", *CALIBRATION)
+    assert not is_default()
+
+
+def test_a_damaged_plan_does_not_block_its_remedies(calibrated):
+    shutil.copytree(calibrated / "stepquant", "plan/stepquant")
+    (calibrated / "stepquant" / "plan.safetensors").write_bytes(b"")
+    command = "generate", calibrated, "The", "--max-new-tokens", 2
+    assert "calibrate again" in invoke(*command, status=1).stderr
+    assert report(*command, "--plan", "plan")["new_tokens"] == 2
+    invoke("calibrate", calibrated, *CALIBRATION)
+    assert report(*command)["new_tokens"] == 2
+
+
+def test_a_chat_ends_with_its_templates_last_token_under_another_tokenizer(folder):
+    command = "generate", folder, "The", "--chat", "--tokenizer", "chat", "--max-new-tokens", 9, "--temperature", 0
+    tokenizer, template = AutoTokenizer.from_pretrained(folder), "{% for m in messages %}{{ m.content }}"
+    tokenizer.chat_template = template + "{% endfor %}"
+    tokenizer.save_pretrained("chat")
+    text = report(*command)["text"]
+    end = next(x for x in tokenizer.tokenize(text)[1:] if x.isascii() and x != tokenizer.tokenize(text)[0])
+    tokenizer.add_tokens(end)
+    tokenizer.chat_template = template + "{% if m.role == 'assistant' %}" + end + "{% endif %}{% endfor %}"
+    tokenizer.save_pretrained("chat")
+    assert report(*command)["text"] == text[: text.index(end)]
+
+
+def test_attention_and_the_column_reach_the_report_and_a_name_stays_text(calibrated, tmp_path):
+    rows = [{"title": "A title", "body": line} for line in (ASSETS / "heldout.txt").read_text("utf-8").splitlines()]
+    (path := tmp_path / "a\x1b[2J.json").write_text(json.dumps(rows))
+    options = *EVALUATION, "--data", path, "--column", "body", "--no-baselines", "--record"
+    printed = invoke("eval", calibrated, *options, "--attention", '{"backend": "hqq", "q_group_size": 32}').stdout
+    assert r"a\x1b[2J.json, column body" in " ".join(printed.split()) and "attention alone" in printed
+    assert "\x1b" not in printed + (calibrated / "README.md").read_text()
+
+
+def test_the_version():
+    assert invoke("--version").stdout == f"hf-stepquant {metadata.version('hf_stepquant')}\n"
+
+
 def test_doctor_passes_and_fails_with_the_kernels():
     assert report("doctor", "--device", "cpu")["backend"] == "cpu"
     with mock.patch("hf_stepquant.doctor.check_against_reference", side_effect=AssertionError("codes differ")):
@@ -139,7 +196,7 @@ def test_doctor_passes_and_fails_with_the_kernels():
     [
         ("calibrate ./nowhere", "neither a folder nor a Hub id"),
         ("calibrate llama", "llama"),
-        ("calibrate model --bits 2", "from 3 to 10"),
+        ("calibrate model --bits 1", "from 2 to 12"),
         ("calibrate model --bits 5 --method paper", "4 and 6"),
         ("calibrate model --data corpus.txt", "no data file"),
         ("calibrate model --data short.txt", "too short"),
@@ -149,12 +206,22 @@ def test_doctor_passes_and_fails_with_the_kernels():
         ("generate model The --chat", "chat template"),
         ("eval model --record", "needs a plan"),
         ("eval model --answers short.txt", "in columns"),
-        ("inspect model --plots plots", "calibrated plan"),
-        ("inspect short.txt", "short.txt"),
+        ("inspect short.txt", "short.txt is not an hf_stepquant plan file, nor any"),
+        ("inspect models/qwen", "no file or folder 'models/qwen' here"),
+        ("generate models/qwen The", "no file or folder 'models/qwen' here"),
+        ("generate /no/such/model The", "neither a folder nor a Hub id"),
+        ("generate model The --plan plans/a/b", "no file or folder 'plans/a/b'"),
+        ("generate model The --tokenizer llama/none/at/all", "neither a folder nor a Hub id"),
+        ("generate model The --attention {hqq}", "a backend's name or JSON"),
+        ("calibrate model --output llama --data short.txt", "holds another model"),
+        ("calibrate model --output kda --data short.txt", "holds another model"),
+        ("calibrate model --output plan --default", "kept in a model's config"),
+        ("calibrate model --data \x1b[2Jcorpus.txt", r"no data file '\x1b[2Jcorpus.txt'"),
     ],
 )
 def test_a_mistake_gets_one_short_line_and_changes_nothing(folder, tmp_path, command, message):
     AutoConfig.for_model("llama").save_pretrained("llama")
+    AutoConfig.from_pretrained(ASSETS / "kda").save_pretrained("kda")
     (tmp_path / "short.txt").write_text("Too little.")
     before = folder_contents(tmp_path)
     result = invoke(*command.split(), "--json", status=1)

@@ -1,10 +1,10 @@
 """Running the generative tasks of EleutherAI's lm-evaluation-harness through the packed cache."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..data.samples import saved_tokenizer
+from ..data.tokenizer import saved_tokenizer
 from ..plan import QuantPlan
 from ..seam import plan_for
 
@@ -37,6 +37,7 @@ def run_tasks(
     tasks: Sequence[str],
     *,
     plan: QuantPlan | str | os.PathLike[str] | None = None,
+    attention: Mapping[str, Any] | None = None,
     tokenizer: Any = None,
     batch_size: int = 4,
     **options: Any,
@@ -65,5 +66,5 @@ def run_tasks(
 
     return {
         "fp32": run(cache_implementation="dynamic", cache_config=None),
-        "packed": run(cache_implementation="stepquant", cache_config={"plan": plan}),
+        "packed": run(cache_implementation="stepquant", cache_config={"plan": plan, "attention": attention}),
     }

@@ -10,7 +10,8 @@ from rich.console import Console
 import hf_stepquant as sq
 from hf_stepquant.calibration.statistics import budgeted_part, check_budget, pivot_count
 from hf_stepquant.inspection import describe_plan
-from hf_stepquant.seam import state_shape
+from hf_stepquant.plan import StateShape
+from hf_stepquant.seam import marked_default, state_shape
 
 from .inspection import summary
 from .loading import Source, data_source
@@ -26,8 +27,28 @@ def _check_writable(folder: Path) -> None:
         raise OSError(f"The plan cannot be written to '{folder}': {error.strerror}. Pass another --output.") from error
 
 
+def _model_in(folder: Path, shape: StateShape) -> Any:
+    """The config of the model that the plan will be attached to, if the folder has one."""
+    if not (folder / "config.json").is_file():
+        return None
+    mend = f"The plan cannot go to '{folder}', which holds another model. Pass another --output."
+    try:
+        config = Source(str(folder), None, "auto", None).config()
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{mend} {error}") from error
+    if state_shape(config) != shape:
+        raise ValueError(mend)
+    return config
+
+
 def run(
-    source: Source, data: str | None, output: Path | None, push: str | None, hub: dict[str, Any], **options: Any
+    source: Source,
+    data: str | None,
+    output: Path | None,
+    default: bool | None,
+    push: str | None,
+    hub: dict[str, Any],
+    **options: Any,
 ) -> Report:
     shape, method, samples = state_shape(source.config()), options["method"], data_source(data)
     part = budgeted_part(shape, method, options["equal_layers"], options["tensor_parallel"])
@@ -36,24 +57,33 @@ def run(
         raise ValueError(f"'{source.name}' is on the Hub, so pass --output with a folder for the plan.")
     folder = output or Path(source.name)
     _check_writable(folder)
+    attached = (config := _model_in(folder, shape)) is not None
+    if default and not attached:
+        raise ValueError(f"--default is kept in a model's config, and '{folder}' has none. Save the model there first.")
+    default = attached and marked_default(config) if default is None else default
 
     model, tokenizer = source.load()
     plan = sq.calibrate(model, samples, tokenizer=tokenizer, **options)
     if os.environ.get("RANK", "0") != "0":  # Every process has the same plan, and the first saves it.
         raise SystemExit
-    attached = (folder / "config.json").is_file()
-    path = sq.attach_to_folder(folder, plan) if attached else plan.save_pretrained(folder)
+    path = sq.attach_to_folder(folder, plan, default) if attached else plan.save_pretrained(folder)
     try:
         url = None if push is None else plan.push_to_hub(push, **hub).commit_url
     except Exception as error:
         raise OSError(f"The plan is saved in {path}, but pushing it failed. {error}") from error
-    return {"path": str(path), "folder": str(folder), "attached": attached, "commit": url, "plan": describe_plan(plan)}
+    place = {"path": str(path), "folder": str(folder), "attached": attached, "default": default}
+    return {**place, "commit": url, "plan": describe_plan(plan)}
 
 
 def show(console: Console, report: Report) -> None:
     console.print(summary(report["plan"]))
+    if column := report["plan"]["calibration"].get("column"):
+        console.print(f"Calibrated on the column: {column}")
     console.print(f"Saved to {report['path']}", soft_wrap=True)
     if report["commit"]:
         console.print(f"Pushed: {report['commit']}", soft_wrap=True)
+    if report["default"]:
+        console.print("Once hf_stepquant is imported, plain model.generate(...) uses it.")
+        return
     option = "" if report["attached"] else f', cache_config={{"plan": {report["folder"]!r}}}'
     console.print(f'Use it with model.generate(..., cache_implementation="stepquant"{option})', soft_wrap=True)

@@ -9,15 +9,16 @@ from rich.console import Console
 import hf_stepquant as sq
 from hf_stepquant.evaluation import compare_answers, evaluate_plan, evaluate_recall, plot_drift, plot_recall, plot_sweep
 from hf_stepquant.evaluation.answers import read_questions
-from hf_stepquant.seam import marked_digest, plan_for
+from hf_stepquant.seam import marked_default, marked_digest, plan_for
 
-from .loading import Source, data_source
+from .loading import Source, data_source, parse_attention
 from .reporting import Report, table
 
 
 def run(
     source: Source,
     plan_source: str | None,
+    attention: tuple[str | None, int | None],
     quality: dict[str, Any] | None,
     recall: dict[str, Any] | None,
     answers: dict[str, Any] | None,
@@ -43,9 +44,12 @@ def run(
     if plots is not None:
         plots.mkdir(parents=True, exist_ok=True)
 
-    model, tokenizer = source.load()
-    plan = plan_for(model, plan_source)
-    common: dict[str, Any] = {"plan": plan, "tokenizer": tokenizer, "batch_size": batch_size}
+    common: dict[str, Any] = {"attention": parse_attention(*attention), "batch_size": batch_size}
+    if record and common["attention"] and (answers or tasks):
+        raise ValueError("--record describes the plan alone, so with --answers or --task it cannot take --attention.")
+
+    model, common["tokenizer"] = source.load()
+    common["plan"] = plan = plan_for(model, plan_source)
     report: Report = {"quality": None, "recall": None, "answers": None, "tasks": None, "plots": []}
     if tasks is not None:
         report["tasks"] = run_tasks(model, **tasks, **common)
@@ -61,7 +65,7 @@ def run(
             report["plots"].append(str(plot_recall(report["recall"], plots)))
     if record:
         plan = plan.with_evaluation(_headlines(report))
-        plan.save_pretrained(home) if plan_source else sq.attach_to_folder(home, plan)
+        plan.save_pretrained(home) if plan_source else sq.attach_to_folder(home, plan, marked_default(config))
     return report
 
 
@@ -116,6 +120,7 @@ def _show_quality(console: Console, quality: Report) -> None:
         for state in quality["states"]
     )
     title = f"{quality['sequences']} sequences × {quality['steps']:,} decode steps of {quality['data']}"
+    title += f", column {quality['column']}" * bool(quality["column"])
     caption = "KL is from the FP32 state, in nats a token, over all tokens and over the worst. ± is a 95% interval"
     caption += " over sequences, and for perplexity that of its difference from FP32's."
     caption += " * Simulated on an FP32 state." * any(state["simulated"] for state in quality["states"])

@@ -7,26 +7,27 @@ import torch
 from rich.console import Console
 from transformers import TextStreamer
 
-from hf_stepquant.evaluation.answers import encode_prompt
+from hf_stepquant.evaluation.answers import encode_prompt, end_tokens
 from hf_stepquant.seam import cache_argument, input_device
 
-from .loading import Source
-from .reporting import Report, size
+from .loading import Source, parse_attention
+from .reporting import Report, printable, size
 
 
 class _TimedStreamer(TextStreamer):
-    def __init__(self, tokenizer: Any, stream: TextIO) -> None:
+    def __init__(self, tokenizer: Any, stream: TextIO, ends: set[int]) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        self.stream, self.text = stream, ""
+        self.stream, self.ends, self.text = stream, ends, ""
         self.times: list[float] = []
 
     def put(self, value: Any) -> None:
         self.times.append(time.perf_counter())
-        super().put(value)
+        if self.next_tokens_are_prompt or int(value[0]) not in self.ends:
+            super().put(value)
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         self.text += text
-        print(text, end="\n" if stream_end else "", file=self.stream, flush=True)
+        print(printable(text), end="\n" if stream_end else "", file=self.stream, flush=True)
 
 
 def run(
@@ -37,19 +38,23 @@ def run(
     chat: bool,
     temperature: float | None,
     seed: int,
+    attention: tuple[str | None, int | None],
     **cache_config: Any,
 ) -> Report:
+    cache_config["attention"] = parse_attention(*attention)
     model, tokenizer = source.load()
     token_ids = torch.tensor([encode_prompt(tokenizer, prompt, chat)], device=input_device(model))
     sampling: dict[str, Any] = {} if temperature is None else {"do_sample": temperature > 0}
     if temperature:
         sampling["temperature"] = temperature
+    ends = end_tokens(model, tokenizer, chat)
     torch.manual_seed(seed)
     output = model.generate(
         token_ids,
         attention_mask=torch.ones_like(token_ids),
         max_new_tokens=max_new_tokens,
-        streamer=(streamer := _TimedStreamer(tokenizer, stream)),
+        eos_token_id=sorted(ends) or None,
+        streamer=(streamer := _TimedStreamer(tokenizer, stream, ends)),
         cache_implementation="stepquant",
         cache_config=cache_config,
         return_dict_in_generate=True,

@@ -11,12 +11,13 @@ from transformers.utils import cached_file
 import hf_stepquant as sq
 from hf_stepquant.calibration.synthetic import synthetic_statistics
 from hf_stepquant.calibration.widths import READOUT_WIDTHS
-from hf_stepquant.inspection import describe_plan, estimate_plan, plan_memory, plot_plan
+from hf_stepquant.inspection import describe_plan, estimate_plan, plan_memory, plot_memory, plot_plan, published_config
+from hf_stepquant.inspection.published import PUBLISHED
 from hf_stepquant.seam import marked_digest
 from hf_stepquant_vllm.capacity import Engine, predict_capacity
 from hf_stepquant_vllm.families import FAMILIES
 
-from .loading import Source, check_source
+from .loading import Source, finding, parse_attention
 from .reporting import Report, size, table
 
 _MEMORY_ROWS = {
@@ -26,13 +27,24 @@ _MEMORY_ROWS = {
     "convolution": "Convolution states",
     "state": "Recurrent state",
     "total": "Total",
+    "peak": "Peak, reading all prompts at once",
+}
+_FITTING_ROWS = {
+    "requests_that_fit": "Requests that fit",
+    "requests_that_fit_one_prefill": "… with room to read one prompt",
+    "requests_that_fit_all_prefill": "… and to read all at once",
 }
 
 
-def _is_model(source: Source) -> bool:
+def _config(source: Source) -> Any:
+    """`None` if the name is that of a plan alone."""
     if os.path.isfile(source.name):
-        return source.name.endswith(".json")
-    return cached_file(source.name, "config.json", revision=source.revision) is not None
+        return source.config() if source.name.endswith(".json") else None
+    if source.name.lower() in PUBLISHED and not os.path.exists(source.name):
+        return published_config(source.name.lower())
+    with finding(source.name, f"model or plan (the names {', '.join(PUBLISHED)} need no network)"):
+        is_model = cached_file(source.name, "config.json", revision=source.revision) is not None
+    return source.config() if is_model else None
 
 
 def _engine(memory: Report, settings: dict[str, Any]) -> Engine:
@@ -45,14 +57,14 @@ def _engine(memory: Report, settings: dict[str, Any]) -> Engine:
 def run(
     source: Source,
     plan_source: str | None,
+    attention: tuple[str | None, int | None],
     bits: float | None,
     method: str | None,
     plots: Path | None,
     engine: dict[str, Any],
     **sizes: Any,
 ) -> Report:
-    check_source(source.name)
-    config, planning = source.config() if _is_model(source) else None, bits is not None or method is not None
+    config, planning = _config(source), bits is not None or method is not None
     if (planning and plan_source) or (config is None and (planning or plan_source)):
         raise ValueError("Name a model, and then either --plan, or --bits and --method for an estimate.")
     if plan_source is not None:
@@ -62,20 +74,22 @@ def run(
         plan = sq.QuantPlan.from_pretrained(place, revision=source.revision)
     else:
         plan, planning = estimate_plan(config, 6 if bits is None else bits, method or "readout"), True
-    if planning and plots is not None:
-        raise ValueError("Plots need a calibrated plan, and this is an estimate. Run calibrate first, or pass --plan.")
 
+    drawn = [] if plots is None or planning else plot_plan(plan, plots)
     report: Report = {"estimated": planning, "plan": describe_plan(plan), "memory": None, "vllm": None}
     if planning:
         report["plan"].update(layers=[], calibration={})
     if config is not None:
         dtype = None if source.dtype == "auto" else getattr(torch, source.dtype)
+        sizes |= {"attention": parse_attention(*attention), "device": engine["device"]}
         report["memory"] = plan_memory(config, plan, dtype=dtype, **sizes)
+        if plots is not None:
+            drawn.append(plot_memory(config, plan, report["memory"], plots))
         if plan.shape.model_type in FAMILIES:
             if planning and plan.method == "readout":
                 plan = synthetic_statistics(plan.shape, plan.method).plan(plan.calibration["bits"], equal_layers=True)
             report["vllm"] = predict_capacity(config, plan, _engine(report["memory"], engine))
-    return {**report, "plots": [] if plots is None else list(map(str, plot_plan(plan, plots)))}
+    return {**report, "plots": list(map(str, drawn))}
 
 
 def summary(plan: Report) -> str:
@@ -87,6 +101,16 @@ def summary(plan: Report) -> str:
         + f"\nKey bases, held once for all requests: {size(plan['shared_nbytes'])}"
         * bool(plan["shared_nbytes"])
     )
+
+
+def _show_memory(console: Console, memory: Report) -> None:
+    sides = memory["fp32"], memory["bf16"], memory["packed"]
+    rows = [[label, *(size(side[name]) for side in sides)] for name, label in _MEMORY_ROWS.items()]
+    rows += [[label, *(f"{side[name]:,}" for side in sides)] for name, label in _FITTING_ROWS.items()]
+    title = f"Memory for {memory['requests']:,} requests of {memory['context']:,} tokens, in {memory['dtype']}"
+    headings = (f"Of {size(memory['gpu_nbytes'])}", "FP32 state", "BF16 state", "With the plan")
+    console.print("", table(title, headings, rows, "Leave a few percent for the allocator and the driver."), "")
+    console.print("\n".join(memory["notes"]), style="yellow" if memory["attention_dominates"] else None)
 
 
 def _show_capacity(console: Console, capacity: Report) -> None:
@@ -119,12 +143,7 @@ def show(console: Console, report: Report) -> None:
         headings = ("Layer", *(f"{width} bits" for width in READOUT_WIDTHS), "FP16", "Mean")
         console.print("", table("Key rows of each width", headings, layers))
     if memory is not None:
-        both = memory["fp32"], memory["packed"]
-        rows = [[label, *(size(side[name]) for side in both)] for name, label in _MEMORY_ROWS.items()]
-        rows.append([f"Requests that fit {size(memory['gpu_nbytes'])}", *(f"{s['requests_that_fit']:,}" for s in both)])
-        title = f"Memory for {memory['requests']:,} requests of {memory['context']:,} tokens, in {memory['dtype']}"
-        console.print("", table(title, ("", "FP32 state", "With the plan"), rows, "Activations are not counted."), "")
-        console.print("\n".join(memory["notes"]), style="yellow" if memory["attention_dominates"] else None)
+        _show_memory(console, memory)
     if report["vllm"] is not None:
         _show_capacity(console, report["vllm"])
     for path in report["plots"]:

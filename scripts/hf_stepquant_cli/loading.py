@@ -1,20 +1,44 @@
 """From the command line's words to a model, a device and data."""
 
+import contextlib
+import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig
 
 from hf_stepquant.data.rows import DATASET_NAME
-from hf_stepquant.seam import auto_class, state_shape
+from hf_stepquant.data.tokenizer import load_tokenizer
+from hf_stepquant.plan.files import is_mistyped_path, not_found
+from hf_stepquant.seam import attention_options, auto_class, state_shape
 
 
-def check_source(name: str) -> None:
-    if not os.path.exists(name) and (name.startswith(".") or not DATASET_NAME.fullmatch(name)):
+@contextlib.contextmanager
+def finding(name: str, wanted: str) -> Iterator[None]:
+    """A mistyped path would otherwise be reported as a fault of the network."""
+    if is_mistyped_path(name):
         raise FileNotFoundError(f"'{name}' is neither a folder nor a Hub id. Check its path.")
+    try:
+        yield
+    except OSError as error:
+        if os.path.exists(name):
+            raise
+        raise FileNotFoundError(not_found(name, wanted, error)) from error
+
+
+def parse_attention(given: str | None, bits: int | None) -> dict[str, Any] | None:
+    """`given` is a backend's name, or JSON with its options."""
+    if given is None and bits is None:
+        return None
+    try:
+        options = json.loads(given) if given and given.lstrip().startswith("{") else {"backend": given or "hqq"}
+    except ValueError as error:
+        raise ValueError(f"--attention must be a backend's name or JSON ({error}).") from error
+    return attention_options(options if bits is None else {**options, "nbits": bits})
 
 
 def parse_device(name: str | None) -> torch.device:
@@ -45,21 +69,26 @@ class Source(NamedTuple):
     device: str | None
     dtype: str
     revision: str | None
+    tokenizer: str | None = None
+    trust_tokenizer_code: bool = False
 
     def config(self) -> Any:
         transformers.logging.set_verbosity_error()
-        check_source(self.name)
         if os.path.isdir(self.name) and not Path(self.name, "config.json").is_file():
             raise FileNotFoundError(f"'{self.name}' has no config.json. Name the folder of a model.")
-        config = AutoConfig.from_pretrained(self.name, revision=self.revision, trust_remote_code=False)
+        if os.path.isfile(self.name) and not self.name.endswith(".json"):
+            raise ValueError(f"'{self.name}' is a file. Name the folder of a model, or its Hub id.")
+        with finding(self.name, "model"):
+            config = AutoConfig.from_pretrained(self.name, revision=self.revision, trust_remote_code=False)
         state_shape(config)  # Refuses other models before their weights are fetched.
         return config
 
     def load(self) -> tuple[Any, Any]:
         """The model and its tokenizer."""
         device_map = "auto" if self.device == "auto" else parse_device(self.device)
-        options: dict[str, Any] = {"revision": self.revision, "trust_remote_code": False}
-        loader, tokenizer = auto_class(self.config()), AutoTokenizer.from_pretrained(self.name, **options)
-        if len(tokenizer) <= len(tokenizer.all_special_ids):  # Where it finds none, transformers builds a blank.
-            raise ValueError(f"'{self.name}' has no tokenizer. Save the model's tokenizer beside it.")
-        return loader.from_pretrained(self.name, device_map=device_map, dtype=self.dtype, **options), tokenizer
+        loader, name = auto_class(self.config()), self.tokenizer or self.name
+        mend = "Name another with --tokenizer, or let a tokenizer's own code run with --trust-tokenizer-code."
+        with finding(name, "tokenizer"):
+            tokenizer = load_tokenizer(name, mend, None if self.tokenizer else self.revision, self.trust_tokenizer_code)
+        options: dict[str, Any] = {"revision": self.revision, "trust_remote_code": False, "dtype": self.dtype}
+        return loader.from_pretrained(self.name, device_map=device_map, **options), tokenizer

@@ -1,6 +1,7 @@
 """The commands and their options. Each imports its work late, so that `--help` need not wait for torch."""
 
 import sys
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -8,7 +9,10 @@ import typer
 from typer import Option
 
 from .options import (
+    Attention,
+    AttentionBits,
     Chat,
+    Column,
     Data,
     Device,
     Dtype,
@@ -22,6 +26,8 @@ from .options import (
     Revision,
     Seed,
     SeqLen,
+    Tokenizer,
+    TrustTokenizerCode,
 )
 from .reporting import one_line_errors, run_command
 
@@ -36,8 +42,16 @@ def _in(panel: str, help: str, *names: str, **limits: Any) -> Any:
     return Option(*names, help=help, rich_help_panel=panel, **limits)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"hf-stepquant {metadata.version('hf_stepquant')}")
+        raise typer.Exit
+
+
 @app.callback()
-def main() -> None:
+def main(
+    version: Annotated[bool, Option("--version", callback=_print_version, is_eager=True, help="Print it.")] = False,
+) -> None:
     """Bit-packed recurrent state for delta-rule language models."""
 
 
@@ -50,28 +64,35 @@ def calibrate(
     basis: Annotated[bool, Option(help="Hold a GDN state in a calibrated basis: more exact, but slower.")] = True,
     pivots: Annotated[int | None, Option(help="The paper's FP16 heads or rows. By default, its share.")] = None,
     output: Annotated[Path | None, Option(file_okay=False, help="A folder. By default, the model's own.")] = None,
+    default: Annotated[bool | None, Option(help="Make plain generate() use the plan. By default, as it was.")] = None,
     equal_layers: Annotated[bool, _in("vLLM", "Make each layer meet the budget by itself.", "--equal-layers")] = False,
     tensor_parallel: Annotated[int | None, _in("vLLM", "And each of this many shares. By default, up to 8.")] = None,
     push: Annotated[str | None, _in("Publishing", "Also push the plan alone to this Hub repository.")] = None,
     private: Annotated[bool, _in("Publishing", "Make a new repository private.", "--private")] = False,
     base_model: Annotated[str | None, _in("Publishing", "The Hub id for the card to name, if MODEL is local.")] = None,
     data: Data = None,
+    column: Column = None,
     num_samples: NumSamples = 32,
     seq_len: SeqLen = 2048,
     seed: Seed = 0,
     device: Device = None,
     dtype: Dtype = "auto",
     revision: Revision = None,
+    tokenizer: Tokenizer = None,
+    trust_tokenizer_code: TrustTokenizerCode = False,
     as_json: Json = False,
 ) -> None:
     """Make a plan and save it. The weights are not rewritten."""
     from .calibration import Source, run, show
 
-    source, hub = Source(model, device, dtype, revision), {"private": private or None, "base_model": base_model}
+    source, hub = (
+        Source(model, device, dtype, revision, tokenizer, trust_tokenizer_code),
+        {"private": private or None, "base_model": base_model},
+    )
     budget = {"bits": bits, "method": method, "window": window, "pivots": pivots}
     budget |= {"basis": basis, "equal_layers": equal_layers, "tensor_parallel": tensor_parallel}
-    sampling = {"num_samples": num_samples, "seq_len": seq_len, "seed": seed}
-    run_command(lambda: run(source, data, output, push, hub, **budget, **sampling), show, as_json)
+    sampling = {"column": column, "num_samples": num_samples, "seq_len": seq_len, "seed": seed}
+    run_command(lambda: run(source, data, output, default, push, hub, **budget, **sampling), show, as_json)
 
 
 @app.command()
@@ -79,6 +100,8 @@ def generate(
     model: Model,
     prompt: Annotated[str, typer.Argument(help="The text to continue.", show_default=False)],
     plan: Plan = None,
+    attention: Attention = None,
+    attention_bits: AttentionBits = None,
     max_new_tokens: MaxNewTokens = 128,
     chat: Chat = False,
     temperature: Annotated[float | None, Option(min=0, help="0 is greedy. By default, the model's own.")] = None,
@@ -87,15 +110,16 @@ def generate(
     device: Device = None,
     dtype: Dtype = "auto",
     revision: Revision = None,
+    tokenizer: Tokenizer = None,
+    trust_tokenizer_code: TrustTokenizerCode = False,
     as_json: Json = False,
 ) -> None:
     """Stream text from a packed state, then print its bytes and the speed."""
     from .generation import Source, run, show
 
-    arguments = Source(model, device, dtype, revision), prompt, sys.stderr if as_json else sys.stdout
-    run_command(
-        lambda: run(*arguments, max_new_tokens, chat, temperature, seed, plan=plan, backend=backend), show, as_json
-    )
+    source = Source(model, device, dtype, revision, tokenizer, trust_tokenizer_code)
+    arguments = source, prompt, sys.stderr if as_json else sys.stdout, max_new_tokens, chat, temperature, seed
+    run_command(lambda: run(*arguments, (attention, attention_bits), plan=plan, backend=backend), show, as_json)
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
@@ -111,10 +135,13 @@ def serve(context: typer.Context, model: Model, plan: Plan = None) -> None:
 def evaluate(
     model: Model,
     plan: Plan = None,
+    attention: Attention = None,
+    attention_bits: AttentionBits = None,
     plots: Plots = None,
     record: Annotated[bool, Option("--record", help="Keep the results in the plan's file and card.")] = False,
     batch_size: Annotated[int, Option(min=1, help="Sequences decoded together.")] = 4,
     data: Data = None,
+    column: Column = None,
     num_samples: NumSamples = 8,
     seq_len: SeqLen = 1024,
     prompt_length: Annotated[int, _in("Data", "Tokens of a segment that are read before decoding.", min=1)] = 64,
@@ -136,6 +163,8 @@ def evaluate(
     device: Device = None,
     dtype: Dtype = "auto",
     revision: Revision = None,
+    tokenizer: Tokenizer = None,
+    trust_tokenizer_code: TrustTokenizerCode = False,
     as_json: Json = False,
 ) -> None:
     """Measure what a plan costs in quality, by decoding token by token.
@@ -151,7 +180,7 @@ def evaluate(
     if data is not None or max_kl is not None or (not recall and (sweep or not (answers or task))):
         quality = {"data": data, "num_samples": num_samples, "seq_len": seq_len, "prompt_length": prompt_length}
         quality |= {"seed": seed, "baselines": baselines, "calibration_data": calibration_data}
-        quality |= {"sweep": sweep, "max_kl": max_kl}
+        quality |= {"column": column, "sweep": sweep, "max_kl": max_kl}
     if recall:
         probes = {"length": recall_length, "num_samples": num_samples, "seed": seed}
         probes |= {"baselines": baselines, "sweep": sweep, "calibration_data": calibration_data}
@@ -161,17 +190,20 @@ def evaluate(
     if task:
         length = max_new_tokens and {"max_gen_toks": max_new_tokens}
         tasks = {"tasks": task, "apply_chat_template": chat, "limit": limit, "gen_kwargs": length}
-    source, plots = (
-        Source(model, device, dtype, revision),
-        plots or (Path("stepquant-plots") if sweep or recall else None),
-    )
-    run_command(lambda: run(source, plan, quality, probes, questions, tasks, batch_size, plots, record), show, as_json)
+    source = Source(model, device, dtype, revision, tokenizer, trust_tokenizer_code)
+    plots = plots or (Path("stepquant-plots") if sweep or recall else None)
+    arguments = source, plan, (attention, attention_bits), quality, probes, questions, tasks
+    run_command(lambda: run(*arguments, batch_size, plots, record), show, as_json)
 
 
 @app.command()
 def inspect(
-    model_or_plan: Annotated[str, typer.Argument(help="A folder, a Hub id, a plan file or a config.json.")],
+    model_or_plan: Annotated[
+        str, typer.Argument(help="A folder, Hub id, plan file, config.json or a name such as qwen3.8-27b.")
+    ],
     plan: Plan = None,
+    attention: Attention = None,
+    attention_bits: AttentionBits = None,
     bits: Annotated[float | None, Option(help="Estimate a plan of this budget. 6 if the model has none.")] = None,
     method: Annotated[Method | None, Option(help="Estimate a plan of this method.")] = None,
     plots: Plots = None,
@@ -179,7 +211,9 @@ def inspect(
     context: Annotated[int, _in("Memory", "Tokens in each request.", min=1)] = 4096,
     gpu_gib: Annotated[float, _in("Memory", "The memory to fit them in.", min=0, max=2**20)] = 80,
     weights_gib: Annotated[float | None, _in("Memory", "The size of quantised weights.", min=0, max=2**20)] = None,
-    device: Annotated[Literal["cuda", "cpu"], _in("vLLM", "What it runs on.")] = "cuda",
+    weight_bits: Annotated[float | None, _in("Memory", "Or their bits a weight.")] = None,
+    prefill_chunk_size: Annotated[int | None, _in("Memory", "As passed to generate.", min=1)] = None,
+    device: Annotated[Literal["cuda", "cpu"], _in("Memory", "What the model runs on.")] = "cuda",
     tensor_parallel: Annotated[int, _in("vLLM", "Its processes, each with --gpu-gib.", min=1)] = 1,
     drafts: Annotated[int, _in("vLLM", "Its speculative tokens.", min=0, max=1024)] = 0,
     prefix_caching: Annotated[bool, _in("vLLM", "Whether it caches prefixes.")] = True,
@@ -191,9 +225,12 @@ def inspect(
     from .inspection import Source, run, show
 
     source, weights = Source(model_or_plan, None, dtype, revision), weights_gib and int(weights_gib * 2**30)
-    sizes = {"requests": requests, "context": context, "gpu_nbytes": int(gpu_gib * 2**30), "weights_nbytes": weights}
+    sizes: dict[str, Any] = {"requests": requests, "context": context, "gpu_nbytes": int(gpu_gib * 2**30)}
+    sizes |= {"weights_nbytes": weights, "weight_bits": weight_bits, "prefill_chunk_size": prefill_chunk_size}
     engine = {"device": device, "tensor_parallel": tensor_parallel, "drafts": drafts, "prefix_caching": prefix_caching}
-    run_command(lambda: run(source, plan, bits, method, plots, engine, **sizes), show, as_json)
+    run_command(
+        lambda: run(source, plan, (attention, attention_bits), bits, method, plots, engine, **sizes), show, as_json
+    )
 
 
 @app.command()

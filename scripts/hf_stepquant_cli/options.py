@@ -24,6 +24,18 @@ Dtype = Annotated[
     Option(metavar="DTYPE", help="float32, bfloat16 or float16. auto is the saved one.", rich_help_panel=_MODEL),
 ]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit on the Hub.", rich_help_panel=_MODEL)]
+Tokenizer = Annotated[str | None, Option(help="A folder or Hub id. By default, the model's.", rich_help_panel=_MODEL)]
+TrustTokenizerCode = Annotated[
+    bool,
+    Option("--trust-tokenizer-code", help="Run the tokenizer's own code, as Kimi's needs.", rich_help_panel=_MODEL),
+]
+Attention = Annotated[
+    str | None, Option(help="Quantise attention too: hqq, quanto, fp8, or JSON with a backend and its options.")
+]
+AttentionBits = Annotated[
+    int | None, Option(min=1, max=8, help="The bits of quantised attention, by default with hqq.")
+]
+Column = Annotated[str | None, Option(help="The column of --data that holds the text.", rich_help_panel=_DATA)]
 Data = Annotated[
     str | None,
     Option(

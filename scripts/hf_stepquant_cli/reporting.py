@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import logging
 import os
 import sys
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -21,8 +23,25 @@ def plain_console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
+def printable(value: Any) -> Any:
+    """A text or a report with its control characters spelt out, since a terminal would obey them."""
+    if isinstance(value, dict):
+        return {printable(name): printable(part) for name, part in value.items()}
+    if isinstance(value, list):
+        return list(map(printable, value))
+    if not isinstance(value, str):
+        return value
+    return "".join(ascii(x)[1:-1] if unicodedata.category(x) in ("Cc", "Cs") and x not in "\n\t" else x for x in value)
+
+
+def _make_printable(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), None
+    return True
+
+
 @contextlib.contextmanager
 def one_line_errors() -> Iterator[None]:
+    logging.getLogger("hf_stepquant").addFilter(_make_printable)
     try:
         yield
     except Exception as error:  # A mistake can surface in any library, as an exception of that library's own.
@@ -33,7 +52,7 @@ def one_line_errors() -> Iterator[None]:
             message = message[:_LONGEST_MESSAGE] + " …"
         if not isinstance(error, ValueError | OSError | ImportError):
             message = f"{type(error).__name__}: {message} ({_TRACEBACK}=1 shows where.)"
-        print(f"Error: {message}", file=sys.stderr)
+        print(f"Error: {printable(message)}", file=sys.stderr)
         raise typer.Exit(1) from error
 
 
@@ -44,7 +63,7 @@ def run_command(work: Callable[[], Report], show: Callable[[Console, Report], No
     if as_json:  # JSON has no NaN, which is what a broken state scores.
         print(json.dumps(json.loads(json.dumps(report), parse_constant=lambda _: None), indent=2))
     else:
-        show(plain_console(), report)
+        show(plain_console(), printable(report))
     return report
 
 
