@@ -1,13 +1,14 @@
 import pytest
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import hf_stepquant as sq
+from hf_stepquant.benchmark.whole_model import peak_nbytes
 from hf_stepquant.calibration.synthetic import synthetic_statistics
-from hf_stepquant.inspection import describe_plan, estimate_plan, plan_memory, plot_plan
+from hf_stepquant.inspection import describe_plan, estimate_plan, plan_memory, plot_plan, published_config
 from hf_stepquant.seam import state_shape
 
-from .helpers import KIMI_48B, QWEN_27B, forward, mixed_plan
+from .helpers import ASSETS, KIMI_48B, QWEN_27B, forward, mixed_plan
 from .models.tiny import FAMILIES, random_ids, tiny_model
 
 
@@ -72,3 +73,28 @@ def test_a_saved_plan_can_be_drawn(tmp_path):
     paths = plot_plan(sq.QuantPlan.from_pretrained(tmp_path), tmp_path)
     assert [path.name for path in paths] == ["widths.png", "impact.png", "lifetime.png"]
     assert all(path.read_bytes().startswith(b"\x89PNG") for path in paths)
+
+
+@pytest.mark.parametrize("chunk", [None, 256])
+@pytest.mark.parametrize("side", ["fp32", "packed"])
+@pytest.mark.parametrize("name", ["gdn", "kda"])
+def test_the_planned_peak_is_within_15_percent_of_a_measured_one(name, side, chunk):
+    model, token_ids = AutoModelForCausalLM.from_pretrained(ASSETS / name), torch.randint(2048, (2, 1024))
+    plan = estimate_plan(model.config)
+    cache = {"cache_implementation": "stepquant", "cache_config": {"plan": plan}} if side == "packed" else {}
+    options = {"attention_mask": torch.ones_like(token_ids), "max_new_tokens": 2, "prefill_chunk_size": chunk, **cache}
+    measured = peak_nbytes(lambda: None, lambda _: model.generate(token_ids, **options), torch.device("cpu"))
+    memory = plan_memory(model.config, plan, requests=2, context=1024, prefill_chunk_size=chunk, device="cpu")[side]
+    planned = memory["peak"] - memory["weights"] - memory["basis"]
+    print(f"{name}, {side}, chunks of {chunk}: {planned / measured:.3f} of the measured peak")
+    assert planned == pytest.approx(measured, rel=0.15)
+
+
+def test_a_published_model_is_planned_against_bf16_with_advice_on_long_prompts():
+    config = published_config("qwen3.5-0.8b")
+    memory = plan_memory(config, estimate_plan(config), requests=1, context=8192, weight_bits=4)
+    assert memory["bf16"]["state"] == memory["fp32"]["state"] // 2 == 2 * 18 * 16 * 128 * 128
+    assert memory["bf16"]["weights"] == pytest.approx(0.752e9 / 2, rel=0.01)
+    assert "Pass prefill_chunk_size=512" in memory["notes"][1]
+    side = memory["packed"]
+    assert side["requests_that_fit"] > side["requests_that_fit_one_prefill"] > side["requests_that_fit_all_prefill"]

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 
 import pytest
@@ -167,3 +168,15 @@ def test_full_size_heads_keep_a_window_at_the_smallest_budget(heads):
 def test_small_heads_go_without_a_window_that_does_not_fit():
     shape = StateShape("test", (0,), Geometry("kda", 2, 2, 32, 32))
     assert synthetic_statistics(shape, "readout").plan(2).window == 1
+
+
+def test_of_rows_with_equal_errors_those_that_matter_more_are_wider():
+    statistics = synthetic_statistics(StateShape("test", (0,), Geometry("gdn", 4, 4, 128, 128)), "readout")
+    widths = widths_of(statistics.plan(5)).flatten()[statistics.impact.flatten().argsort()]
+    assert (widths.diff() >= 0).all() and widths[0] < widths[-1]
+
+
+def test_heads_that_are_seldom_written_get_a_shorter_window():
+    statistics = synthetic_statistics(StateShape("test", (0,), Geometry("gdn", 4, 4, 128, 128)), "readout")
+    seldom = dataclasses.replace(statistics, density=torch.full((1, 4), 0.01, dtype=torch.float64))
+    assert 1 < seldom.plan(6).window < statistics.plan(6).window

@@ -79,6 +79,13 @@ def test_distortion_is_the_mean_error_of_the_fit_with_pivot_rows_left_out(model,
         torch.testing.assert_close(statistics.distortion[0, ..., position], expected, rtol=1e-3, atol=0)
 
 
+def test_kdas_pivots_are_the_rows_that_gain_most_from_fp16():
+    model, token_ids = tiny_model("kimi_linear"), random_ids(1, 20)
+    plain, pivoted = (sq.collect_statistics(model, token_ids, method="paper", pivots=count) for count in (0, 8))
+    at_8_bits = plain.lifetime * plain.distortion[..., -1]
+    assert at_8_bits[pivoted.pivot_rows].min() > 0.95 * at_8_bits.flatten().topk(8).values[-1]  # FP16 leaves a little.
+
+
 def test_probes_estimate_each_rows_exact_effect_on_later_outputs(model):
     traces = traces_of(model, random_ids(1, 64)[0])
     signs = torch.ones(1, 1)

@@ -3,6 +3,7 @@ from unittest import mock
 
 import pytest
 import torch
+from scipy import stats
 from transformers import AutoModelForCausalLM, DynamicCache
 
 import hf_stepquant as sq
@@ -38,8 +39,20 @@ def test_the_figures_are_those_of_plain_decoding_at_any_batch_size(model):
     assert ours["agreement"]["value"] == pytest.approx(float(agreement))
     assert ours["bits"] == plan.bits_per_value
     assert ours["worst_kl"]["token"] == pytest.approx(float(divergence(exact, rounded).max()), rel=0.1)
-    low, high = ours["perplexity"]["interval"]  # The texts' own perplexities differ far more.
-    assert 0.8 * high < low < ours["perplexity"]["value"] < high
+    losses = [-x.gather(2, token_ids[:, 9:, None]).mean((1, 2)) for x in (rounded, exact)]
+    paired = torch.tensor(stats.ttest_rel(*losses).confidence_interval()).exp() * fp32["perplexity"]["value"]
+    assert ours["perplexity"]["interval"] == pytest.approx(paired.tolist(), rel=0.02)
+
+
+def test_each_half_of_a_request_has_its_own_cost(model):
+    options = {"plan": mixed_plan(model, "readout", widths=[4]), "baselines": False, **SIZES}
+    states = evaluate_plan(model, TEXT, attention={"backend": "hqq", "nbits": 2, "q_group_size": 32}, **options)[
+        "states"
+    ]
+    assert [state["name"] for state in states] == ["FP32", "this plan", "attention alone", "plan and attention"]
+    _, plan, attention, both = (state["kl"]["value"] for state in states)
+    assert plan == evaluate_plan(model, TEXT, **options)["states"][1]["kl"]["value"]
+    assert min(plan, attention) > 0 and both not in (plan, attention) and both > max(plan, attention) / 2
 
 
 def test_a_sweep_takes_one_pass_of_the_model_for_each_step(model):
@@ -74,7 +87,7 @@ def test_plots_are_drawn_whatever_the_data_is_called(report, tmp_path):
 
 def test_rivals_are_calibrated_on_other_segments_than_those_decoded(model):
     with (
-        mock.patch("hf_stepquant.evaluation.quality._rivals", return_value=[]) as rivals,
+        mock.patch("hf_stepquant.evaluation.quality.rivals", return_value=[]) as rivals,
         mock.patch("hf_stepquant.evaluation.quality.score", side_effect=InterruptedError) as score,
         pytest.raises(InterruptedError),
     ):

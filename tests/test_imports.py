@@ -1,0 +1,59 @@
+"""Imports go one way."""
+
+import ast
+import graphlib
+import importlib.util
+
+from .helpers import ROOT
+
+# A package may import only from those on earlier lines.
+ORDER = [
+    ["hf_stepquant_kernels"],
+    ["hf_stepquant.plan"],
+    ["hf_stepquant.seam", "hf_stepquant.data"],
+    ["hf_stepquant.calibration"],
+    ["hf_stepquant"],
+    ["hf_stepquant.inspection", "hf_stepquant_vllm"],
+    ["hf_stepquant.evaluation", "hf_stepquant.benchmark"],
+    ["hf_stepquant.doctor"],
+    ["hf_stepquant_cli"],
+]
+RANKS = {package: rank for rank, packages in enumerate(ORDER) for package in packages}
+FOLDERS = ["hf_stepquant", "kernels/hf_stepquant_kernels", "serving/hf_stepquant_vllm", "scripts/hf_stepquant_cli"]
+MODULES = {
+    ".".join(path.relative_to((ROOT / folder).parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for folder in FOLDERS
+    for path in (ROOT / folder).rglob("*.py")
+}
+
+
+def imports_of(module):
+    package = module if MODULES[module].name == "__init__.py" else module.rpartition(".")[0]
+    for node in ast.walk(ast.parse(MODULES[module].read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{base}.{alias.name}" if f"{base}.{alias.name}" in MODULES else base for alias in node.names)
+
+
+def package_of(module):
+    return ".".join(module.split(".")[: 2 if module.startswith("hf_stepquant.") else 1])
+
+
+def test_packages_import_only_from_those_below_them():
+    for module in MODULES:
+        for package in {package_of(name) for name in imports_of(module) if name in MODULES} - {package_of(module)}:
+            assert RANKS[package] < RANKS[package_of(module)], f"{module} imports {package}"
+
+
+def test_no_modules_of_the_library_import_each_other():
+    graph = {module: set(imports_of(module)) for module in MODULES if module.split(".")[0] == "hf_stepquant"}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) > set(graph)
+
+
+def test_each_engine_stays_behind_its_seam():
+    for module in MODULES:
+        libraries = {name.split(".")[0] for name in imports_of(module)}
+        assert "vllm" not in libraries or package_of(module) == "hf_stepquant_vllm", module
+        assert "transformers" not in libraries or package_of(module) != "hf_stepquant_kernels", module
