@@ -11,8 +11,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-# transformers' chunk function loops in Python, so it is run on this many tokens, and its temporaries are scaled up.
-_SAMPLE_TOKENS = 128
+# transformers' chunk function loops in Python, so it is run on these many tokens, and a line is drawn through both.
+_SHORT, _LONG = 256, 512
+_CONVOLUTIONS = (torch.ops.aten.convolution.default, torch.ops.aten.conv1d.default)
 
 
 class Tally(TorchDispatchMode):
@@ -31,7 +32,9 @@ class Tally(TorchDispatchMode):
                 self._sizes[id(storage)] = storage.nbytes()
                 self.alive += storage.nbytes()
                 weakref.finalize(storage, self._free, id(storage))
-        self.peak = max(self.peak, self.alive)
+        # A convolution's kernel copies its output, and its input unless that is contiguous.
+        copies = result.nbytes * (2 - args[0].is_contiguous()) if function in _CONVOLUTIONS else 0
+        self.peak = max(self.peak, self.alive + copies)
         return result
 
     def _free(self, key: int) -> None:
@@ -53,13 +56,19 @@ def recurrence(tally: Tally, fused: bool) -> Callable[..., Any]:
 
     def listen(stock: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
         length = value.shape[1]
-        if not fused and length not in known:
-            sample = min(length, _SAMPLE_TOKENS)
-            inputs = {name: options[name][:, :sample] for name in ("g", "beta")}
-            peak, tally.peak = tally.peak, tally.alive
-            stock(*(x[:, :sample] for x in (query, key, value)), **{**options, **inputs, "initial_state": None})
-            known[length], tally.peak = (tally.peak - tally.alive) * length // sample, peak
-        tally.peak = max(tally.peak, tally.alive + known.get(length, 0))
+
+        def taken(tokens: int) -> int:
+            if tokens not in known:
+                inputs = {name: options[name][:, :tokens] for name in ("g", "beta")}
+                peak, tally.peak = tally.peak, tally.alive
+                stock(*(x[:, :tokens] for x in (query, key, value)), **{**options, **inputs, "initial_state": None})
+                known[tokens], tally.peak = tally.peak - tally.alive, peak
+            return known[tokens]
+
+        if not fused:
+            beyond = length > _LONG and (taken(_LONG) - taken(_SHORT)) * (length - _LONG) // (_LONG - _SHORT)
+            nbytes = taken(min(length, _LONG)) + beyond
+            tally.peak = max(tally.peak, tally.alive + nbytes)
         return torch.empty_like(value, memory_format=torch.contiguous_format), value.new_empty(0, 0)
 
     return listen
