@@ -173,14 +173,16 @@ def traffic(layouts: Sequence[Layout]) -> dict[str, float]:
     return {"bytes_a_token": round(moved), "speedup_limit": round(8 * geometry.key_dim * geometry.value_dim / moved, 2)}
 
 
-def report(architecture: str, name: str, method: str, dtype: torch.dtype, ragged: bool) -> dict[str, Any]:
+def report(architecture: str, name: str, method: str, dtype: torch.dtype, ragged: bool, bits: float) -> dict[str, Any]:
     triton.runtime.driver.set_active(gpu := AbsentGpu(architecture))
     if name in EDGES:
         layouts = [make_layout(EDGES[name], method)]
     else:
-        plan = benchmark_plans(REAL[name], 6)[method]
+        plan = benchmark_plans(REAL[name], bits)[method]
         layouts = [plan.layout(index) for index in plan.shape.layers]
-    layout = max(layouts, key=lambda layout: (layout.spec.has_pivots, layout.spec.has_groups))  # The most code.
+    layout = max(
+        layouts, key=lambda layout: (layout.spec.has_pivots, layout.spec.has_groups, layout.spec.has_wide_rows)
+    )
     compiled = dict(compile_operations(layout, dtype, ragged=False))
     operations = {operation: resources(kernel) for operation, (kernel, _) in compiled.items()}
     result: dict[str, Any] = {"target": gpu.name, "geometry": name, "method": method, "window": layout.spec.window}
@@ -201,12 +203,13 @@ def main() -> None:
     parser.add_argument("--geometries", nargs="+", choices=[*REAL, *EDGES], default=["qwen3.8-27b", "kimi-linear-48b"])
     parser.add_argument("--methods", nargs="+", choices=kernels.METHODS, default=kernels.METHODS)
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    parser.add_argument("--bits", type=float, default=6, help="at 8, the plans have rows of 12 bits")
     parser.add_argument("--ragged", action="store_true", help="also compile the kernels for several tokens a request")
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each case")
     args = parser.parse_args()
     torch.manual_seed(0)
     for case in itertools.product(args.architectures, args.geometries, args.methods):
-        result = report(*case, getattr(torch, args.dtype), args.ragged)
+        result = report(*case, getattr(torch, args.dtype), args.ragged, args.bits)
         if args.json:
             print(json.dumps(result), flush=True)
             continue

@@ -14,10 +14,14 @@ The byte is therefore the code times `byte_gain`. A code of more than 8 bits has
 import triton
 import triton.language as tl
 
+from .. import layout
 from .page import PLANE_COUNT, PLANES, Head, Rows
 from .tiles import concatenate, halves, typed
 
-HALF_BASE = tl.constexpr(1024.0)
+# The floats whose lowest bit is worth 1 in FP16, and 1/256 in FP32.
+HALF_BASE, WIDE_BASE = tl.constexpr(1024.0), tl.constexpr(32768.0)
+WIDEST = tl.constexpr(max(layout.widths_of("readout")))
+_EVEN, _ODD = tl.constexpr(0x00FF00FF), tl.constexpr(0xFF00FF00)
 
 
 @triton.jit
@@ -100,15 +104,20 @@ def _from_fields(b_words: tl.tensor, PLANE: tl.constexpr, FIRST: tl.constexpr, C
 
 
 @triton.jit
+def _ones_if_wide(rows: Rows) -> tl.tensor:
+    return ((8 - rows.bits) >> 31).to(tl.uint32)[:, None, None]
+
+
+@triton.jit
 def load_words(head: Head, rows: Rows, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The rows' bytes, and the lower digits of wide rows, which are worth 1/64 as much."""
     b_words = concatenate(_load(*_slots(head, rows, 1, 0, F)), _load(*_slots(head, rows, 1, 4, F)))
     b_lower = tl.zeros_like(b_words)
     for index in tl.static_range(2, PLANE_COUNT):
         b_fields = _to_fields(_load(*_slots(head, rows, index, 0, F)), PLANES[index], 0, 8 // PLANES[index])
-        if F.WIDE:
-            b_lower |= tl.where(rows.bits[:, None, None] > 8, b_fields, 0)
-            b_fields = tl.where(rows.bits[:, None, None] > 8, 0, b_fields)
+        if F.WIDE and WIDEST & PLANES[index]:
+            b_is_wide = _ones_if_wide(rows)
+            b_lower, b_fields = b_lower | b_fields & b_is_wide, b_fields & ~b_is_wide
         b_words ^= b_fields
     return b_words, b_lower
 
@@ -120,7 +129,8 @@ def store_words(head: Head, rows: Rows, b_words: tl.tensor, b_narrow: tl.tensor,
     _store(*_slots(head, rows, 1, 0, F), b_first)
     _store(*_slots(head, rows, 1, 4, F), b_second)
     for index in tl.static_range(2, PLANE_COUNT):
-        _store(*_slots(head, rows, index, 0, F), _from_fields(b_narrow, PLANES[index], 0, 8 // PLANES[index]))
+        b_source = b_narrow if WIDEST & PLANES[index] else b_words
+        _store(*_slots(head, rows, index, 0, F), _from_fields(b_source, PLANES[index], 0, 8 // PLANES[index]))
 
 
 @triton.jit
@@ -158,22 +168,27 @@ def to_words(b_values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_codes(head: Head, rows: Rows, F: tl.constexpr) -> tl.tensor:
-    """Floats `[rows, blocks, 32]`: `HALF_BASE` plus the codes times `byte_gain`."""
+    """Floats `[rows, blocks, 32]`: `HALF_BASE`, or with wide rows `WIDE_BASE`, plus the codes times `byte_gain`."""
     b_words, b_lower = load_words(head, rows, F)
-    b_codes = _to_floats(b_words, rows)
-    if F.WIDE:
-        b_codes += (_to_floats(b_lower, rows) - HALF_BASE) * (1 / 64)
-    return b_codes
+    if F.WIDE:  # Each byte joins its lower digits in 16 bits, which become the low bits of a float.
+        b_even, b_odd = (b_words << 8) & _ODD | (b_lower << 2) & _EVEN, b_words & _ODD | (b_lower >> 6) & _EVEN
+        b_pairs = concatenate(b_even, b_odd)
+        return (concatenate(b_pairs & 0xFFFF, b_pairs >> 16) + 0x47000000).to(tl.float32, bitcast=True)
+    else:
+        return _to_floats(b_words, rows)
 
 
 @triton.jit
 def store_codes(head: Head, rows: Rows, b_raised: tl.tensor, F: tl.constexpr) -> None:
     """`b_raised` is each code plus `rounders`."""
-    b_codes, b_shift = b_raised.to(tl.uint32, bitcast=True), _byte_shift(rows.bits, F)[:, None, None]
-    if F.WIDE:
-        b_codes = (b_codes - rounders(tl.arange(0, 32)).to(tl.uint32, bitcast=True)) << (6 + b_shift).to(tl.uint32)
-        b_words = to_words(b_codes >> 6)
-        b_narrow = tl.where(rows.bits[:, None, None] > 8, to_words(b_codes & 63), b_words)
+    b_codes = b_raised.to(tl.uint32, bitcast=True)
+    if F.WIDE:  # Two codes to a word, each with its byte on top.
+        b_first, b_second = halves(b_codes)
+        b_gain = (1 << (8 + _byte_shift(rows.bits, F))).to(tl.uint32)[:, None, None]
+        b_even, b_odd = halves(b_first + (b_second << 16))
+        b_even, b_odd = (b_even - 0x4B000000) * b_gain, (b_odd - (0x4B000000 + ((256 - 0x4B) << 16))) * b_gain
+        b_words, b_is_wide = (b_even >> 8) & _EVEN | b_odd & _ODD, _ones_if_wide(rows)
+        b_narrow = ((b_even >> 2) & _EVEN | (b_odd << 6) & _ODD) & b_is_wide | b_words & ~b_is_wide
     else:
         b_words = to_words(b_codes) * byte_gain(rows.bits, F).to(tl.uint32)[:, None, None]
         b_narrow = b_words

@@ -22,7 +22,7 @@ from .page import (
     pivot_rows,
     row_scales,
 )
-from .planes import HALF_BASE, byte_gain, load_codes
+from .planes import HALF_BASE, WIDE_BASE, byte_gain, load_codes
 from .tiles import GROUP, concatenate, inverse, largest, load_floats, rotate, to_blocks, within
 
 
@@ -68,8 +68,8 @@ def top_code(rows: Rows) -> tl.tensor:
 @triton.jit
 def levels_of(head: Head, rows: Rows, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Each row's zero code and spacing. The readout method's are simple enough to spare the loads."""
-    if F.READOUT and not F.WIDE:
-        return 0.5 * top_code(rows), 1.0
+    if F.READOUT:
+        return 0.5 * top_code(rows), tl.minimum(byte_gain(rows.bits, F), 1.0)[:, None, None] if F.WIDE else 1.0
     else:
         return by_row(head.levels + ZERO * F.K, rows), by_row(head.levels + SPACING * F.K, rows)
 
@@ -178,7 +178,10 @@ def stored_row_scale(head: Head, rows: Rows, F: tl.constexpr) -> tl.tensor:
 def _packed_tile(head: Head, source: Packed, rows: Rows, F: tl.constexpr) -> tl.tensor:
     b_zero, b_spacing = levels_of(head, rows, F)
     b_step = tl.abs(stored_row_scale(head, rows, F)) * b_spacing * byte_gain(rows.bits, F, -1)[:, None, None]
-    b_codes, b_zero = load_codes(head, rows, F), b_zero * byte_gain(rows.bits, F)[:, None, None] + HALF_BASE
+    b_codes, b_zero = (
+        load_codes(head, rows, F),
+        b_zero * byte_gain(rows.bits, F)[:, None, None] + (WIDE_BASE if F.WIDE else HALF_BASE),
+    )
     if F.ROW_GATE or F.WIDE:
         b_step *= carried_decay(head, source.record, rows, F) if F.ROW_GATE else 1.0
         b_state = (b_codes - b_zero) * b_step * source.columns
