@@ -46,6 +46,9 @@ def main() -> None:
         contenders.append(published := paper_plan(paper, nominal))
         contenders.append(packed(f"readout, the bytes of nominal {nominal}", "readout", readout.plan(published.bits)))
     contenders += [packed(f"readout, {bits} bits", "readout", readout.plan(bits)) for bits in (10, 8, 6, 5.5, 4, 3, 2)]
+    contenders += [
+        packed(f"{bits} bits, equal layers", "plan", readout.plan(bits, equal_layers=True)) for bits in (6, 4)
+    ]
     contenders += [packed(source, "plan", sq.QuantPlan.from_pretrained(source)) for source in args.plans]
     divergences = score(
         model, token_ids.flatten(0, 1), contenders, PROMPT_LENGTH, len(token_ids) * args.rows
@@ -53,16 +56,10 @@ def main() -> None:
 
     names = [*(path.stem for path in args.texts), "repeated"]
     print("| State | Bits | Window | " + " | ".join(names) + " |\n" + "|---" * (3 + len(names)) + "|")
-    for contender, kl in list(zip(contenders, divergences.view(len(contenders), len(names), -1).mean(-1), strict=True))[
-        1:
-    ]:
-        cells = (
-            contender.name,
-            f"{contender.bits:.2f}",
-            getattr(contender.format, "window", 1),
-            *(f"{x:.2e}" for x in kl),
-        )
-        print("| " + " | ".join(map(str, cells)) + " |")
+    means = divergences.view(len(contenders), len(names), -1).mean(-1)
+    for contender, kl in zip(contenders[1:], means[1:], strict=True):
+        window, figures = getattr(contender.format, "window", 1), " | ".join(f"{x:.2e}" for x in kl)
+        print(f"| {contender.name} | {contender.bits:.2f} | {window} | {figures} |")
 
 
 if __name__ == "__main__":

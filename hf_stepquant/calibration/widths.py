@@ -16,8 +16,8 @@ from .allocation import Multiplier
 MIN_BITS, MAX_BITS = 2, 12
 READOUT_WIDTHS = (0, 2, 4, 6, 8, 12)
 WINDOWS = (1, 2, 3, 4, 6, 8, 12, 16)
-# A page with no window flushes at every token and loses slow decays. It must halve the error to be chosen.
-_WINDOWLESS_PENALTY = 2
+# One row of 12 bits adds a fifth to its layer's flush on a GPU, so such rows must divide the error by this much.
+_LEAST_WIDE_GAIN = 1.15
 # A dropped row loses the same thing at every flush. Without a basis, that costs about twice what as much noise does.
 _DROP_PENALTY = {"gdn": 1, "kda": 2}
 # The squared relative error that int8 updates leave in the output of a head that retains them, as measured on the demo
@@ -71,14 +71,27 @@ def error_at(costs: Tensor, bits: float) -> float:
 
 def _roundings_a_token(density: Tensor, window: int) -> Tensor:
     """A flush leaves the codes of a quiet head as they are, so a seldom written head gains little by a window."""
-    return (1 - (1 - density) ** window) / window * (_WINDOWLESS_PENALTY if window == 1 else 1)
+    return (1 - (1 - density) ** window) / window
+
+
+def _handicap(window: int) -> float:
+    """A flush takes most of a step's time, so a short window must earn its place. A window of 1, which also loses slow
+    decays, must nearly halve the error."""
+    return 1 + 1 / window
 
 
 def allocate(shape: StateShape, bits: float, window: int | None, statistics: Measured) -> Allocation:
-    """A longer window leaves fewer bits for codes, but rounds them less often. Wider updates cost bits too.
+    """`shape` is the part of the state that must meet the budget by itself: all of it, or one share of one layer."""
+    best = _best_window(shape, bits, window, statistics)
+    if best.bits.max() <= 8:
+        return best
+    bytewise = statistics._replace(widths=statistics.widths[:-1], distortion=statistics.distortion[..., :-1])
+    narrow = _best_window(shape, bits, best.window, bytewise)
+    return narrow if narrow.error < _LEAST_WIDE_GAIN * best.error and narrow.bits.min() < 8 else best
 
-    `shape` is the part of the state that must meet the budget by itself: all of it, or one share of one layer.
-    """
+
+def _best_window(shape: StateShape, bits: float, window: int | None, statistics: Measured) -> Allocation:
+    """A longer window leaves fewer bits for codes, but rounds them less often. Wider updates cost bits too."""
     widths, narrowest = torch.tensor(statistics.widths), statistics.widths[0]
     sizes, penalty = (
         ((widths - narrowest) // 2).tolist(),
@@ -95,5 +108,9 @@ def allocate(shape: StateShape, bits: float, window: int | None, statistics: Mea
             if (steps := _spare_steps(shape, bits, size, update_bits, narrowest)) >= 0:
                 choices = torch.cat([part.spend(steps) for part in parts])
                 error = float(costs.gather(1, choices[:, None]).sum()) + update_error * (size > 1 and update_bits == 8)
-                options.append(Allocation(error, size, update_bits, widths[choices].view(statistics.impact.shape)))
+                options.append(
+                    Allocation(
+                        error * _handicap(size), size, update_bits, widths[choices].view(statistics.impact.shape)
+                    )
+                )
     return min(options, key=lambda option: option[:3])

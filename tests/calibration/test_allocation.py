@@ -1,5 +1,6 @@
 import dataclasses
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -152,9 +153,10 @@ def test_sizes_at_the_geometry_of_kimi_linear(bits, expected):
     assert (widths_of(plan) == PIVOT).sum() == 512
 
 
-def test_the_window_shrinks_with_the_budget_and_with_the_heads():
-    statistics = synthetic_statistics(StateShape("test", (0,), Geometry("gdn", 12, 4, 128, 128)), "readout")
-    assert statistics.plan(2).window < statistics.plan(6).window
+def test_the_window_shrinks_with_the_heads():
+    shapes = (StateShape("test", (0,), Geometry("gdn", 12, 4, size, size)) for size in (64, 128))
+    narrow, wide = (synthetic_statistics(shape, "readout").plan(6) for shape in shapes)
+    assert narrow.window < wide.window
     small = StateShape("test", (0,), Geometry("kda", 2, 2, 32, 32))
     assert uncalibrated_plan(small).window < uncalibrated_plan(KIMI_48B).window == 8
 
@@ -180,3 +182,10 @@ def test_heads_that_are_seldom_written_get_a_shorter_window():
     statistics = synthetic_statistics(StateShape("test", (0,), Geometry("gdn", 4, 4, 128, 128)), "readout")
     seldom = dataclasses.replace(statistics, density=torch.full((1, 4), 0.01, dtype=torch.float64))
     assert 1 < seldom.plan(6).window < statistics.plan(6).window
+
+
+def test_rows_of_12_bits_are_taken_only_where_they_pay_for_the_slower_flush():
+    statistics = synthetic_statistics(StateShape("test", (0,), Geometry("gdn", 48, 16, 128, 128)), "readout")
+    assert [int(widths_of(statistics.plan(bits)).max()) for bits in (6, 8)] == [8, 12]
+    with mock.patch("hf_stepquant.calibration.widths._LEAST_WIDE_GAIN", 1):
+        assert widths_of(statistics.plan(6)).max() == 12
