@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 import hf_stepquant as sq
 from hf_stepquant_cli.main import app
 
-from .helpers import ASSETS, folder_contents, run_python
+from .helpers import ASSETS, folder_contents, generate, run_python
 from .hub_server import TOKEN
 
 CALIBRATION = "--data", ASSETS / "calibration.txt", "--num-samples", 2, "--seq-len", 128
@@ -162,14 +162,13 @@ def test_a_damaged_plan_does_not_block_its_remedies(calibrated):
 def test_a_chat_ends_with_its_templates_last_token_under_another_tokenizer(folder):
     command = "generate", folder, "The", "--chat", "--tokenizer", "chat", "--max-new-tokens", 9, "--temperature", 0
     tokenizer, template = AutoTokenizer.from_pretrained(folder), "{% for m in messages %}{{ m.content }}"
-    tokenizer.chat_template = template + "{% endfor %}"
-    tokenizer.save_pretrained("chat")
-    text = report(*command)["text"]
-    end = next(x for x in tokenizer.tokenize(text)[1:] if x.isascii() and x != tokenizer.tokenize(text)[0])
+    model, prompt = AutoModelForCausalLM.from_pretrained(folder), tokenizer("The", return_tensors="pt").input_ids
+    tokens = tokenizer.convert_ids_to_tokens(generate(model, prompt, 9, do_sample=False)[0].sequences[0, 1:])
+    end = next(token for token in tokens if token.isascii())
     tokenizer.add_tokens(end)
     tokenizer.chat_template = template + "{% if m.role == 'assistant' %}" + end + "{% endif %}{% endfor %}"
     tokenizer.save_pretrained("chat")
-    assert report(*command)["text"] == text[: text.index(end)]
+    assert report(*command)["text"] == tokenizer.convert_tokens_to_string(tokens[: tokens.index(end)]) != ""
 
 
 def test_attention_and_the_column_reach_the_report_and_a_name_stays_text(calibrated, tmp_path):
