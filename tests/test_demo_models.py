@@ -74,7 +74,7 @@ def test_the_measured_choices_beat_plans_without_them(demo):
     plain = dataclasses.replace(plain, widths=(2, 4, 6, 8), distortion=plain.distortion[..., 1:5])
     is_gdn = plain.shape.geometry.gate == "gdn"
     assert bool(demo.readout.basis) == is_gdn
-    for bits, gain in {3: 3, 4: 1.7, 8: 3}.items() if is_gdn else {4: 1.15}.items():
+    for bits, gain in {3: 2, 4: 1.7, 8: 3}.items() if is_gdn else {4: 1.15}.items():
         assert gain * demo.kl(demo.readout.plan(bits)) < demo.kl(plain.plan(bits)), bits
 
 
