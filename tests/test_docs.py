@@ -6,7 +6,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+import transformers
 import typer
+from packaging.version import Version
 
 import hf_stepquant as sq
 import write_model_cards
@@ -18,10 +20,12 @@ from .hub_server import TOKEN
 from .test_cli import invoke
 
 MODEL = "Qwen/Qwen3.5-0.8B"
+CACHE_ARGUMENT = "cache" if Version(transformers.__version__) >= Version("5.24") else "past_key_values"
 EXAMPLE = re.compile(r"^```(python|bash)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 WITH_EXAMPLES = [
     "README.md",
     "docs/guide.md",
+    "docs/conversations.md",
     "docs/api.md",
     "docs/measuring.md",
     "docs/kernels.md",
@@ -35,7 +39,8 @@ def read(page):
 
 @pytest.fixture(params=["gdn", "kda"])
 def readers_folder(request, hub, tmp_path, monkeypatch):
-    hub.commit(MODEL, {path.name: path.read_bytes() for path in (ASSETS / request.param).iterdir()})
+    files = {path.name: path.read_bytes() for path in (ASSETS / request.param).iterdir()}
+    hub.commit(MODEL, {**files, "chat_template.jinja": b"{% for m in messages %}{{ m.content }}\n{% endfor %}"})
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
     monkeypatch.chdir(tmp_path)
@@ -57,7 +62,7 @@ def test_the_examples_run(readers_folder, page):
     names, ran = {}, 0
     for language, code in EXAMPLE.findall(read(page)):
         if language == "python":
-            exec(code, names)
+            exec(re.sub(r"\bcache=", f"{CACHE_ARGUMENT}=", code), names)
             ran += 1
         for command in re.findall(r"^hf-stepquant (?!serve)(.*)", code, re.MULTILINE):  # tests/serving runs that.
             shorter = ["--max-new-tokens", 8] * command.startswith(("eval", "generate"))
@@ -75,10 +80,13 @@ def test_the_reference_names_every_command_option_and_export():
         assert f"`{name}" in read("docs/api.md")
 
 
-def test_links_lead_to_files():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-        for target in re.findall(r"\]\((?!http)([^)#]+)", read(page)):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+def test_links_lead_to_files_and_headings():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("model_cards/*.md")):
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", read(page)):
+            assert (target := page.parent / (name or page.name)).exists(), f"{page.name}: {name}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", read(target).lower(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings], f"{page.name}: {anchor}"
 
 
 @pytest.mark.parametrize("name", write_model_cards.HUB_IDS)
