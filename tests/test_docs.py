@@ -86,7 +86,7 @@ def test_links_lead_to_files_and_headings():
             assert (target := page.parent / (name or page.name)).exists(), f"{page.name}: {name}"
             if anchor:
                 headings = re.findall(r"^#+ (.*)", read(target).lower(), re.MULTILINE)
-                assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings], f"{page.name}: {anchor}"
+                assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings], page.name
 
 
 @pytest.mark.parametrize("name", write_model_cards.HUB_IDS)

@@ -18,6 +18,9 @@ K × V, and P = window − 1:
             │ r        f16 [groups, K]   ┘ one group, or one for every 32 columns, or none in KDA with a window
             └ the planes of 16, 8, 4 and 2 bits
 
+Keys wait in FP16 because int8 keys cost the GDN demo model 30 times the error of its codes. A window of 1 has no FP32
+decay, so a head that is not written loses any decay under about 0.03% a token, and faster ones at values near 1e-6.
+
 A plane of s bits is a dense matrix with V columns, padded to a multiple of 8. The planes are the binary digits of a
 width: a b-bit row has a row in plane s if `b & s`, which holds s bits of each code from bit `b % s` up. So 6 bits are
 4 + 2, 12 are 8 + 4, and a row of 0 bits is in no plane. The plane of 16 bits holds the FP16 values of pivots.

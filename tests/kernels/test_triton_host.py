@@ -61,6 +61,30 @@ def test_published_geometries_spill_nothing_and_keep_to_their_instructions():
     assert not any(each["spilled_bytes"] for case in cases for each in kernels_of(case))
 
 
+FRAME_KERNELS = """
+import torch, triton
+from compile_triton import AbsentGpu, compiled_by, resources
+from hf_stepquant_kernels import Requests
+from hf_stepquant_vllm.batch import Group
+from hf_stepquant_vllm.frame import Frame
+from hf_stepquant_vllm.frame_kernels import keep, settle
+
+triton.runtime.driver.set_active(AbsentGpu("90"))
+frame, slots = Frame(page_nbytes=589_824, record_nbytes=19_200, drafts=3), torch.arange(2, dtype=torch.int32)
+frames, records = torch.zeros(2, *frame.shape, dtype=torch.uint8), torch.zeros(2, 19_200, dtype=torch.uint8)
+plain = Group(slice(2), Requests(slots, fresh=slots.bool()))
+drafted = Group(slice(2), Requests(slots, torch.arange(3, dtype=torch.int32)), slots)
+for operation, *arguments in (settle, plain), (settle, drafted), (keep, plain, None), (keep, drafted, records):
+    print(resources(compiled_by(operation, frames, frame, *arguments)[0][0])["spilled_bytes"])
+"""
+
+
+@pytest.mark.slow
+def test_the_kernels_of_the_vllm_plugin_compile():
+    result = run_python("-c", FRAME_KERNELS, cwd=ROOT / "scripts", env={**os.environ, "TRITON_INTERPRET": "0"})
+    assert result.stdout.split() == ["0"] * 4
+
+
 def test_the_listing_is_cut_into_loops(tmp_path):
     (source := tmp_path / "kernel.py").write_text("def outer():\n    for i in range(9):\n        inner()\n")
     listing = f"""
