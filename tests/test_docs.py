@@ -83,7 +83,8 @@ def test_the_reference_names_every_command_option_and_export():
 def test_links_lead_to_files_and_headings():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("model_cards/*.md")):
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", read(page)):
-            assert (target := page.parent / (name or page.name)).exists(), f"{page.name}: {name}"
+            target = page.parent / (name or page.name)
+            assert target.exists(), f"{page.name}: {name}"
             if anchor:
                 headings = re.findall(r"^#+ (.*)", read(target).lower(), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings], page.name
