@@ -122,6 +122,11 @@ def measure(prefills: Prefills, with_basis: bool) -> dict[str, Any]:
     )
     erasure = (2 * beta - squared) / shape.geometry.key_dim
     beyond = (1 / (erasure - 2 * log_retention).clamp(min=1 / _HORIZON) / length).clamp(min=1)
+    # The samples end while it is still filling, so its rows may only seem empty, and the head idle.
+    unseen = 1 - 1 / beyond
+    weight = weight.lerp(weight.mean(-1, keepdim=True), unseen)
+    distortion = distortion.lerp(distortion.mean(-2, keepdim=True), unseen[..., None])
+    sensitivity = sensitivity.maximum(unseen)
     return {
         "impact": (weight * sensitivity * beyond).clamp(1e-30, 1e30).float(),
         "lifetime": lifetime(log_retention),
