@@ -62,6 +62,7 @@ def test_the_examples_run(readers_folder, page):
     names, ran = {}, 0
     for language, code in EXAMPLE.findall(read(page)):
         if language == "python":
+            code = code.replace('"nbits": 4', '"nbits": 4, "q_group_size": 8')  # A demo model's keys are narrow.
             exec(re.sub(r"\bcache=", f"{CACHE_ARGUMENT}=", code), names)
             ran += 1
         for command in re.findall(r"^hf-stepquant (?!serve)(.*)", code, re.MULTILINE):  # tests/serving runs that.

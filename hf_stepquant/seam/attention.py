@@ -1,10 +1,12 @@
 """transformers' own quantised layers for the attention cache, which its `QuantizedCache` refuses to hybrid models."""
 
 import inspect
+import math
 from collections.abc import Container, Mapping
 from typing import Any
 
-from transformers import DynamicLayer, cache_utils
+from torch import Tensor
+from transformers import DynamicCache, DynamicLayer, cache_utils
 
 _LAYERS = {"hqq": "HQQQuantizedLayer", "quanto": "QuantoQuantizedLayer", "fp8": "Fp8QuantizedLayer"}
 
@@ -44,6 +46,25 @@ def quantise_attention(layers: list[Any], recurrent: Container[int], options: Ma
 
 def is_quantised(layer: Any) -> bool:
     return isinstance(layer, getattr(cache_utils, "BaseQuantizedLayer", cache_utils.QuantizedLayer))
+
+
+def check_groups(layer: Any, keys: Tensor, values: Tensor) -> None:
+    """A quantiser's own assertion would come only at some lengths, in the middle of a generation."""
+    if size := getattr(layer, "q_group_size", None):
+        widths = [x.shape[1] * x.shape[3] for x in (keys, values)]
+        if any(width % size for width in widths):
+            raise ValueError(
+                f"The attention option q_group_size={size} must divide the {widths[0]} keys and {widths[1]} values "
+                f"that this model keeps for a token. Use {math.gcd(size, *widths)}."
+            )
+
+
+class CheckedCache(DynamicCache):
+    """A stock cache that may be given quantised layers."""
+
+    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        check_groups(self.layers[layer_idx], key_states, value_states)
+        return super().update(key_states, value_states, layer_idx, *args, **kwargs)
 
 
 def can_reorder(layer: Any) -> bool:

@@ -17,7 +17,7 @@ from ..plan import QuantPlan
 from ..plan.budget import uncalibrated_plan
 from . import batching
 from .advancing import expect
-from .attention import attention_options, can_reorder, is_quantised, quantise_attention
+from .attention import attention_options, can_reorder, check_groups, is_quantised, quantise_attention
 from .binding import check_fits, get_plan, marked_plan
 from .calling import unwrapped
 from .conversations import load_conversation, save_conversation
@@ -121,6 +121,10 @@ class StepQuantRecurrentCache(Cache):
                 layer.move_state(device)
             vars(layer).update(batching.moved(vars(layer), device))
         return self
+
+    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        check_groups(self.layers[layer_idx], key_states, value_states)
+        return super().update(key_states, value_states, layer_idx, *args, **kwargs)
 
     def _refuse_with_quantised_attention(self, use: str) -> None:
         if self.attention is not None:

@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
 
 from ..plan import QuantPlan
 from .advancing import advance
-from .attention import attention_options, quantise_attention
+from .attention import CheckedCache, attention_options, quantise_attention
 from .calling import cache_argument
 from .families import state_shape
 from .layer import PackedLayer
@@ -29,7 +28,7 @@ class SideBySide:
     def __init__(self, model: Any, formats: Sequence[StateFormat], backend: str, attention: Any = None) -> None:
         self._model, self._formats, self._shape = model, formats, state_shape(model.config)
         self._workspace = Workspace(backend, side_stream=False)
-        cache = DynamicCache(config=model.config)
+        cache = CheckedCache(config=model.config)
         if attention is not None:
             quantise_attention(cache.layers, self._shape.layers, attention_options(attention))
         self._options = {cache_argument(model): cache, "use_cache": True}

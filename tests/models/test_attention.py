@@ -102,6 +102,7 @@ def test_a_copy_and_a_reset_cache_give_the_same_logits(model):
         ({"attention": {"backend": "int4"}}, "must be one of"),
         ({"attention": {"backend": "hqq", "bits": 4}}, "and not 'bits'"),
         ({"attention": {"backend": "hqq", "residual_length": 0}}, "cannot be 0"),
+        ({"attention": {**HQQ, "q_group_size": 56}}, "q_group_size=56 must divide .* Use 8"),
     ],
     ids=str,
 )
