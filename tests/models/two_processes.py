@@ -42,9 +42,15 @@ def assert_same_plan(plan, expected):
 def samples_are_split(family, method):
     model, seen = tiny_model(family), set()
     expected = alone(model, method)
-    model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: seen.add(tuple(ids[0][0].tolist())))
+    # The segments that gradients are taken on are not samples.
+    model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, ids: None if torch.is_grad_enabled() else seen.add(tuple(ids[0][0].tolist()))
+    )
     assert_same_plan(sq.calibrate(model, TOKEN_IDS, method=method), expected)
-    assert seen == set(map(tuple, TOKEN_IDS[RANK::2].tolist()))
+    shares = [None, None]
+    dist.all_gather_object(shares, seen)
+    assert sorted([*shares[0], *shares[1]]) == sorted(map(tuple, TOKEN_IDS.tolist()))
+    assert abs(len(shares[0]) - len(shares[1])) <= 1
 
 
 def heads_are_replicated_by_tp_plan(family, method):
@@ -60,6 +66,17 @@ def heads_are_replicated_by_tp_plan(family, method):
     assert relative_error(output.logits, expected.logits) < 0.01  # A few codes differ by a level.
 
 
+class SummedGradient(torch.autograd.Function):
+    """As tensor parallelism does before a sharded projection. Calibration's gradients pass only through the gate's."""
+
+    forward = staticmethod(lambda _, tensor: tensor.clone())
+
+    @staticmethod
+    def backward(_, gradient):
+        dist.all_reduce(gradient := gradient.clone())
+        return gradient
+
+
 def shard(layer):
     """Keep this process's half of a Qwen3.5 layer's heads. No stock `tp_plan` does so yet."""
 
@@ -72,7 +89,8 @@ def shard(layer):
     for weight in (layer.in_proj_z.weight, layer.in_proj_b.weight, layer.in_proj_a.weight, layer.A_log, layer.dt_bias):
         weight.data = half(weight.data)
     layer.out_proj.weight.data = half(layer.out_proj.weight.data, 1)
-    layer.out_proj.register_forward_hook(lambda _, __, output: dist.all_reduce(output))
+    layer.out_proj.register_forward_hook(lambda _, __, output: dist.all_reduce(output.data))
+    layer.in_proj_z.register_forward_pre_hook(lambda _, inputs: SummedGradient.apply(*inputs))
     for name in ("num_v_heads", "num_k_heads", "key_dim", "value_dim", "conv_dim"):
         setattr(layer, name, getattr(layer, name) // 2)
     layer.conv1d.groups //= 2
