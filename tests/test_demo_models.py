@@ -68,14 +68,16 @@ def test_no_plan_at_all_beats_int8(demo):
 
 
 def test_the_measured_choices_beat_plans_without_them(demo):
-    """The first rival has the widths and weights that version 1 statistics had."""
+    """The rival has what version 1 plans had: their widths and weights, and int8 updates."""
     with mock.patch("hf_stepquant.calibration.readout.head_sensitivity", return_value=torch.ones(3, 1, 1)):
         plain = sq.collect_statistics(demo.model, ASSETS / "calibration.txt", basis=False, num_samples=4, seq_len=512)
     plain = dataclasses.replace(plain, widths=(2, 4, 6, 8), distortion=plain.distortion[..., 1:5])
     is_gdn = plain.shape.geometry.gate == "gdn"
     assert bool(demo.readout.basis) == is_gdn
-    for bits, gain in {3: 2, 4: 1.7, 8: 3}.items() if is_gdn else {4: 1.15}.items():
-        assert gain * demo.kl(demo.readout.plan(bits)) < demo.kl(plain.plan(bits)), bits
+    for bits, gain in {3: 2, 4: 1.7, 8: 5}.items() if is_gdn else {4: 1.15}.items():
+        with mock.patch("hf_stepquant.calibration.widths.UPDATE_BITS", (8,)):
+            rival = plain.plan(bits)
+        assert gain * demo.kl(demo.readout.plan(bits)) < demo.kl(rival), bits
 
 
 @pytest.mark.slow
