@@ -5,7 +5,7 @@ import itertools
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -49,9 +49,14 @@ else:
     GEOMETRIES = [Geometry("gdn", 6, 2, 128, 128), Geometry("kda", 2, 2, 128, 128)]
 
 
+def with_methods(items: Iterable[Any]) -> Iterable[tuple[Any, str]]:
+    """The interpreter takes minutes for each pair, so there each gate gets one method."""
+    return zip(items, METHODS, strict=True) if SMALL else itertools.product(items, METHODS)
+
+
 def cases(batch: int) -> Iterator[tuple[str, Layout, torch.Tensor, list[Token]]]:
     """For each gate and method: a name, a layout, pages, and tokens for two windows."""
-    for geometry, method in itertools.product(GEOMETRIES, METHODS):
+    for geometry, method in with_methods(GEOMETRIES):
         layout = make_layout(geometry, method).to(DEVICE)
         pages = kernels.pack(make_state(geometry, batch).to(DEVICE), layout, "triton")
         tokens = [moved(make_token(geometry, batch), DEVICE) for _ in range(2 * layout.spec.window)]
@@ -66,7 +71,7 @@ def kernels_in(dtype: torch.dtype) -> Results:
     odd = (
         [Geometry("gdn", 2, 2, 96, 192), Geometry("kda", 2, 2, 12, 20)] if dtype == torch.bfloat16 and not SMALL else []
     )
-    for geometry, method in itertools.product(GEOMETRIES + odd, METHODS):
+    for geometry, method in with_methods(GEOMETRIES + odd):
         check_against_reference("triton", DEVICE, geometry, make_layout(geometry, method), dtype, batch=2)
         yield f"{geometry}, {method}"
 
@@ -96,7 +101,7 @@ def large_state() -> Results:
 
 def pool() -> Results:
     """Slots, padding, fresh requests, ragged tokens and drafts, each against plain steps of one request."""
-    for geometry, method in itertools.product(GEOMETRIES, METHODS):
+    for geometry, method in with_methods(GEOMETRIES):
         layout = make_layout(geometry, method, window=2 if SMALL else 3)
         check_pool("triton", DEVICE, layout)
         check_drafts("triton", DEVICE, layout)
@@ -142,7 +147,7 @@ def graph() -> Results:
 
 
 def demo_plans() -> Iterator[tuple[str, Any, torch.Tensor, sq.QuantPlan]]:
-    for name, method in itertools.product(MODELS, METHODS):
+    for name, method in with_methods(MODELS):
         model = AutoModelForCausalLM.from_pretrained(ASSETS / name, device_map=DEVICE)
         text = (ASSETS / "heldout.txt").read_text("utf-8")
         token_ids = AutoTokenizer.from_pretrained(ASSETS / name)(text, return_tensors="pt").input_ids.to(DEVICE)
