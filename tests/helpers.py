@@ -2,6 +2,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 import hf_stepquant as sq
@@ -13,6 +14,7 @@ ROOT = Path(__file__).parent.parent
 ASSETS = ROOT / "scripts" / "hf_stepquant_cli" / "demo_assets"
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
+TRITON = pytest.param("triton", marks=() if torch.cuda.is_available() else pytest.mark.slow)
 HQQ = {"backend": "hqq", "nbits": 8, "q_group_size": 8, "residual_length": 4}
 FAMILY = {"gdn": "qwen3_next", "kda": "kimi_linear"}
 QWEN_27B, KIMI_48B = SHAPES["qwen3.8-27b"], SHAPES["kimi-linear-48b"]

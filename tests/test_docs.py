@@ -27,7 +27,7 @@ WITH_EXAMPLES = [
     "docs/guide.md",
     "docs/conversations.md",
     "docs/api.md",
-    "docs/measuring.md",
+    pytest.param("docs/measuring.md", marks=pytest.mark.slow),
     "docs/kernels.md",
     "model_cards/qwen3.5-0.8b.md",
 ]

@@ -20,10 +20,10 @@ from hf_stepquant_kernels.selftest import (
     relative_error,
 )
 
-from ..helpers import FAMILY, device_of
+from ..helpers import FAMILY, TRITON, device_of
 
-compiled = pytest.mark.parametrize("backend", ["cpu", "triton"])
-every_backend = pytest.mark.parametrize("backend", ["reference", "cpu", "triton"])
+compiled = pytest.mark.parametrize("backend", ["cpu", TRITON])
+every_backend = pytest.mark.parametrize("backend", ["reference", "cpu", TRITON])
 both_gates = pytest.mark.parametrize("gate", ["gdn", "kda"])
 both_methods = pytest.mark.parametrize("method", kernels.METHODS)
 
@@ -32,7 +32,7 @@ def check(backend, *arguments, **options):
     check_against_reference(backend, device_of(backend), *arguments, **options)
 
 
-@compiled
+@pytest.mark.parametrize("backend", ["cpu", "triton"])
 @both_gates
 @pytest.mark.parametrize(("method", "width"), [(m, w) for m in kernels.METHODS for w in widths_of(m)])
 def test_each_width(backend, gate, method, width):
@@ -82,7 +82,7 @@ def test_keys_as_they_come_and_another_key_to_write_with(backend, gate, written)
     check(backend, geometry, make_layout(geometry, "readout", window=2), keys=keys)
 
 
-@pytest.mark.parametrize("backend", ["cpu", pytest.param("triton", marks=pytest.mark.slow)])
+@compiled
 @pytest.mark.parametrize(
     ("gate", "method", "window"), [("gdn", "readout", 32), ("kda", "readout", 9), ("kda", "paper", 1)]
 )

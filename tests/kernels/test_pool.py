@@ -20,9 +20,9 @@ from hf_stepquant_kernels.selftest import (
     relative_error,
 )
 
-from ..helpers import FAMILY, device_of
+from ..helpers import FAMILY, TRITON, device_of
 
-every_backend = pytest.mark.parametrize("backend", ["reference", "cpu", "triton"])
+every_backend = pytest.mark.parametrize("backend", ["reference", "cpu", TRITON])
 both_gates = pytest.mark.parametrize("gate", ["gdn", "kda"])
 both_methods = pytest.mark.parametrize("method", kernels.METHODS)
 

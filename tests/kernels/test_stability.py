@@ -4,6 +4,8 @@ import pytest
 
 from measure_stability import CASES, relative_errors
 
+pytestmark = pytest.mark.slow
+
 # Nothing in these contracts an error, so it goes on rising towards its bound long after this test ends.
 UNDAMPED = {"no decay, β 0.001", "no decay, β 2", "no decay, one key", "a row and a column × 1000"}
 

@@ -37,6 +37,7 @@ def kernels_of(case):
     return [*case["operations"].values(), *case.get("ragged", {}).values()]
 
 
+@pytest.mark.slow
 def test_odd_sizes_compile():
     compile_cases(["80"], ["odd"], ["readout"], "--dtype", "float32")
 

@@ -37,6 +37,7 @@ def test_a_left_padded_request_decodes_as_it_does_alone(planned):
     assert relative_error(together.logits[0], alone.logits[0]) < 0.01
 
 
+@pytest.mark.slow
 def test_generate_on_triton_follows_the_reference_for_16_tokens(planned):
     planned, token_ids = planned.to(TRITON_DEVICE), random_ids(batch=1).to(TRITON_DEVICE)
     output, cache = generate(planned, token_ids, 16, cache_config={"backend": "triton"})
