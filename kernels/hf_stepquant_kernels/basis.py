@@ -28,7 +28,7 @@ def with_inverse(matrices: Tensor, geometry: Geometry) -> Tensor:
     # With rows of unit length, this is the root mean square of the inverse's singular values, times that of T's.
     if singular.any() or not (inverse.square().mean((1, 2)) * geometry.key_dim <= MAX_CONDITION**2).all():
         raise ValueError(f"a basis must have a condition number of at most {MAX_CONDITION}")
-    return torch.stack([matrices.mT, inverse]).float()
+    return torch.stack([matrices.mT, inverse]).float().contiguous()
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..calls import Keys, Pool, Token
+from ..spec import Spec
 from .driver import count_threads, launch
 from .job import (
     COMMIT,
@@ -25,6 +26,7 @@ from .job import (
     operand,
     sizes_of,
 )
+from .keys import change_shares
 from .work import work_memory
 from .worker import run_shares
 
@@ -74,6 +76,24 @@ def _run_tokens(
     heads = pool.layout.spec.geometry.value_heads
     operands = Operands(*[operand(tensor, heads) for tensor in (*token, keys.written, output)])
     _run(operation, pool, output.shape[0], operands, keys.normalize, records=records)
+
+
+def change_keys(query: Tensor, key: Tensor, normalize: bool, basis: Tensor, spec: Spec) -> tuple[Tensor, ...]:
+    heads, (tokens, given, key_dim) = basis.shape[1], key.shape
+    changed, threads = key.new_empty(3, tokens, heads, key_dim, dtype=torch.float32), count_threads(heads)
+    inputs = [operand(x if given == heads else x[:, :: given // heads], heads) for x in (query, key)]
+    job = Job(
+        sizes_of(spec),
+        spec.window_offsets,
+        spec.record_offsets,
+        Tables(),
+        Pages(basis.data_ptr(), basis.nbytes // 2, 2),
+        Batch(heads, tokens),
+        Task(0, threads, work_memory(threads).data_ptr(), normalize=normalize, state=changed.data_ptr()),
+        NO_OPERANDS._replace(query=inputs[0], key=inputs[1]),
+    )
+    launch(change_shares, job)
+    return changed.unbind()
 
 
 def pack(pool: Pool, state: Tensor) -> None:

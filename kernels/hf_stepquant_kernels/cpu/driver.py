@@ -35,7 +35,7 @@ class _Announcer(event.Listener):
     def on_start(self, _: event.Event) -> None:
         if not self.announced:
             logger.warning("Compiling the CPU kernels. This happens once on a machine, and takes about a minute.")
-            self.announced = True
+            _Announcer.announced = True
 
     def on_end(self, _: event.Event) -> None:
         pass

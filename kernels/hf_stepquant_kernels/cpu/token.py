@@ -38,6 +38,13 @@ def _unit_factor(job: Job, x: Pointer) -> float:
     )
 
 
+@inlined
+def load_key(job: Job, buffer: Pointer, operand: Operand, token: int, index: int) -> None:
+    """A query or a key, at unit length if the job asks for that."""
+    _read(buffer, operand, token, index, job.sizes.key_dim)
+    scale(buffer, buffer, _unit_factor(job, buffer), job.sizes.key_dim)
+
+
 @compiled
 def load_token(job: Job, work: Work, token: int, index: int) -> float:
     """Fill `work.probes`, `work.key` and `work.decay`. Returns the product of the query and the written key."""
@@ -45,9 +52,8 @@ def load_token(job: Job, work: Work, token: int, index: int) -> float:
     for offset in range(0, 4 * job.sizes.value_dim, 64):
         prefetch(_address(operands.value, token, index) + offset)
     _read(query, operands.query, token, index, key_dim)
-    _read(work.key, operands.key, token, index, key_dim)
     scale(query, query, _unit_factor(job, query) * float32(1 / math.sqrt(key_dim)), key_dim)
-    scale(work.key, work.key, _unit_factor(job, work.key), key_dim)
+    load_key(job, work.key, operands.key, token, index)
     if job.sizes.row_gate:
         _read(work.decay, operands.log_decay, token, index, key_dim)
         for start in range(0, key_dim, LANES):
