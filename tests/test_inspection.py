@@ -59,6 +59,14 @@ def test_it_says_when_attention_fills_the_memory():
     assert 0 <= 80 * 2**30 - side["weights"] - side["requests_that_fit"] * side["per_request"] < side["per_request"]
 
 
+def test_the_key_bases_take_room_from_requests():
+    config = tiny_model("qwen3_next").config
+    plan = estimate_plan(config)
+    exactly = plan_memory(config, plan, requests=3)["packed"]["total"]
+    fitting = [plan_memory(config, plan, gpu_nbytes=n)["packed"]["requests_that_fit"] for n in (exactly - 1, exactly)]
+    assert plan.shared_nbytes and fitting == [2, 3]
+
+
 def test_weights_that_do_not_fit_leave_room_for_no_request():
     config = tiny_model("qwen3_next").config
     memory = plan_memory(config, estimate_plan(config), gpu_nbytes=1000, weights_nbytes=1001)

@@ -73,6 +73,13 @@ def test_no_flipped_bit_loads(kind, name, tmp_path):
             kind.from_pretrained(path)
 
 
+def test_a_damaged_version_does_not_switch_the_checksum_off(tmp_path):
+    path = tmp_path / "older.safetensors"
+    path.write_bytes(PLAN_2.read_bytes().replace(b'"format_version":"2"', b'"format_version":"1"'))
+    with pytest.raises(ValueError, match="checksum"):
+        sq.QuantPlan.from_pretrained(path)
+
+
 @pytest.mark.parametrize(
     ("basis", "message"),
     [

@@ -178,6 +178,15 @@ def test_of_rows_with_equal_errors_those_that_matter_more_are_wider():
     assert (widths.diff() >= 0).all() and widths[0] < widths[-1]
 
 
+def test_kda_which_has_no_basis_is_slower_to_drop_a_row():
+    shapes = (StateShape("test", (0,), Geometry(gate, 4, 4, 128, 128)) for gate in ("gdn", "kda"))
+    statistics = synthetic_statistics(next(shapes), "readout")
+    gdn, kda = (
+        widths_of(x.plan(2, window=1)) for x in (statistics, dataclasses.replace(statistics, shape=next(shapes)))
+    )
+    assert (kda == 0).sum() < (gdn == 0).sum()
+
+
 def test_heads_that_are_seldom_written_get_a_shorter_window():
     statistics = synthetic_statistics(StateShape("test", (0,), Geometry("gdn", 4, 4, 128, 128)), "readout")
     seldom = dataclasses.replace(statistics, density=torch.full((1, 4), 0.01, dtype=torch.float64))

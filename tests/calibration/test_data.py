@@ -110,6 +110,11 @@ def test_a_column_is_never_guessed(samples, first):
         samples([first, *({"id": "a_1", "title": "A title", "body": line} for line in LINES)])
 
 
+def test_ids_are_not_taken_for_text_even_where_nothing_else_is(samples):
+    with pytest.raises(ValueError, match="which of the columns"):
+        samples([{"id": f"a_{number}", "size": number} for number in range(200)])
+
+
 def test_a_column_can_be_chosen(model, samples):
     rows = [{"text": "A title", "Body": line} for line in LINES]
     assert samples(rows, column="body") == samples(LINES)

@@ -66,6 +66,18 @@ def test_ending_a_recording_keeps_its_tokens(planned, caches):
     assert torch.equal(caches[0].layers[0].state.pages, caches[1].layers[0].state.pages)
 
 
+def test_a_state_that_is_replaced_loses_its_drafts(planned, caches):
+    forward(planned, random_ids(length=3), caches[0])
+    caches[0].update_recurrent_state(torch.zeros_like(caches[0].dense_state(0)), 0)
+    assert not caches[0].dense_state(0).any()
+
+
+def test_a_cache_is_not_saved_without_its_drafts(planned, caches, tmp_path):
+    forward(planned, random_ids(length=3), caches[0])
+    with pytest.raises(ValueError, match="Let the speculation end first"):
+        caches[0].save_pretrained(tmp_path, planned)
+
+
 def test_rolling_back_into_a_prompt_is_refused(planned, caches):
     forward(planned, random_ids(length=9), caches[0])
     with pytest.raises(ValueError, match="cannot roll back 5 tokens, since it has recorded only 4"):

@@ -46,6 +46,12 @@ def test_replacing_a_state_keeps_the_address_that_a_cuda_graph_holds(model, cach
     assert (cache.dense_state(0) - expected).norm() < 2e-3 * expected.norm()  # A few codes differ by a level.
 
 
+def test_a_first_prompt_starts_from_zero_whatever_the_pages_hold(model, cache):
+    token_ids, (used, new) = random_ids(3), (sq.StepQuantRecurrentCache(model.config) for _ in range(2))
+    used.update_recurrent_state(state_of(cache), 0)
+    assert torch.equal(forward(model, token_ids, used), forward(model, token_ids, new))
+
+
 def test_a_tensor_that_is_put_in_its_place_is_packed(model, cache):
     cache.layers[0].recurrent_states[0] = torch.zeros(state_of(cache).shape)
     assert not cache.dense_state(0).any()
