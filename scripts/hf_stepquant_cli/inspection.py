@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from rich.console import Console
 from transformers.utils import cached_file
 
@@ -64,6 +65,7 @@ def run(
     engine: dict[str, Any],
     **sizes: Any,
 ) -> Report:
+    transformers.logging.set_verbosity_error()  # Its advice on speed does not apply to a pass without weights.
     config, planning = _config(source), bits is not None or method is not None
     if (planning and plan_source) or (config is None and (planning or plan_source)):
         raise ValueError("Name a model, and then either --plan, or --bits and --method for an estimate.")
