@@ -7,6 +7,7 @@ throughput    `vllm bench throughput` on four layers of Qwen3.5-0.8B's shape. Th
 import argparse
 import itertools
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -38,25 +39,26 @@ def save_model(folder: str, bits: float, **sizes: Any) -> None:
     model.save_pretrained(folder)
 
 
-def concurrency(folder: str, settings: argparse.Namespace) -> None:
+def _max_concurrency(folder: str, drafts: int, context: int, state: str) -> float:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     from vllm import LLM
-    from vllm.distributed import cleanup_dist_env_and_memory
     from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
 
+    options = {"max_model_len": context, "kv_cache_memory_bytes": 2**32, "max_num_batched_tokens": 256}
+    options |= {"max_num_seqs": 8, "skip_tokenizer_init": True, "enforce_eager": True}
+    drafting = {"method": "ngram", "num_speculative_tokens": drafts, "prompt_lookup_max": 3} if drafts else None
+    core = LLM(folder, speculative_config=drafting, **options, **STATES[state]).llm_engine.engine_core.engine_core
+    return get_max_concurrency_for_kv_cache_config(core.vllm_config, core.scheduler.kv_cache_config)
+
+
+def concurrency(folder: str, settings: argparse.Namespace) -> None:
     save_model(folder, settings.bits, **LIKE_27B, vocab_size=1024, intermediate_size=64)
     for drafts, context, state in itertools.product((0, 3), (1024, 4096, 32768), STATES):
-        options = {"max_model_len": context, "kv_cache_memory_bytes": 2**32, "max_num_batched_tokens": 256}
-        options |= {"max_num_seqs": 8, "skip_tokenizer_init": True, "enforce_eager": True}
-        drafting = {"method": "ngram", "num_speculative_tokens": drafts, "prompt_lookup_max": 3} if drafts else None
-        core = LLM(folder, speculative_config=drafting, **options, **STATES[state]).llm_engine.engine_core.engine_core
-        requests = get_max_concurrency_for_kv_cache_config(core.vllm_config, core.scheduler.kv_cache_config)
+        with multiprocessing.get_context("spawn").Pool(1) as process:  # vLLM fails to start many engines in one.
+            requests = process.apply(_max_concurrency, (folder, drafts, context, state))
         print(
             json.dumps({"drafts": drafts, "context": context, "state": state, "max_concurrency": requests}), flush=True
         )
-        core.shutdown()
-        del core
-        cleanup_dist_env_and_memory()
 
 
 def throughput(folder: str, settings: argparse.Namespace) -> None:
