@@ -1,10 +1,11 @@
-"""The work around the state's kernels, in PyTorch, for the CPU. `on_gpu` has the same functions."""
+"""The work around the state's kernels, for the CPU. `on_gpu` has the same functions."""
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from hf_stepquant_kernels.cpu import convolution
 
 from .batch import Group
 from .frame import PADDING, Frame
@@ -31,28 +32,15 @@ def convolve(inputs: Tensor, weight: Tensor, states: Tensor, group: Group, metad
     `states` is `[pool, width − 1 + drafts, channels]`, and changes in place. After drafts it holds every input that a
     later step may need, and that step starts reading it at its count of accepted drafts.
     """
-    slots, starts, width = _slots(group), _starts(group), weight.shape[1]
-    lengths, requests, lags = starts.diff(), torch.arange(len(slots)), torch.arange(width - 1)
-    skipped = 0 if group.accepted is None else group.accepted[:, None] - 1
-    history = states[slots[:, None], skipped + lags].masked_fill_(~_has_state(group)[:, None, None], 0)
-
-    # Each request's history, then its inputs.
-    firsts, count = starts[:-1] + (width - 1) * requests, int(starts[-1])
-    places = torch.arange(count) + (width - 1) * requests.repeat_interleave(lengths)
-    joined = inputs.new_empty(count + (width - 1) * len(slots), inputs.shape[1])
-    joined[firsts[:, None] + lags], joined[places + width - 1] = history.to(joined.dtype), inputs[:count]
-
-    outputs = torch.zeros(inputs.shape, dtype=torch.float32)
-    for lag, taps in enumerate(weight.T.float().contiguous()):
-        outputs[:count].addcmul_(joined.index_select(0, places + lag).float(), taps)
-
-    if group.accepted is None:
-        kept = (firsts + lengths)[:, None] + lags
-    else:
-        kept = (firsts[:, None] + 1 + torch.arange(states.shape[1])).clamp(max=len(joined) - 1)
-    is_real = slots != PADDING
-    states[slots[is_real], : kept.shape[1]] = joined[kept[is_real]].to(states.dtype)
-    return F.silu(outputs, inplace=True)
+    slots, starts = _slots(group), _starts(group)
+    is_real, is_strided = slots != PADDING, states.stride(2) != 1
+    held, places = (states[slots].contiguous(), torch.arange(len(slots))) if is_strided else (states, slots)
+    rows = torch.where(_has_state(group), 0 if group.accepted is None else group.accepted.long() - 1, -1)
+    requests = torch.stack([starts[:-1], starts[1:], places.where(is_real, -1), rows], dim=1)
+    outputs = convolution.convolve(inputs, weight, held, requests, keeps_drafts=group.accepted is not None)
+    if is_strided:
+        states[slots[is_real]] = held[is_real]
+    return outputs
 
 
 def settle(frames: Tensor, frame: Frame, group: Group) -> Tensor:

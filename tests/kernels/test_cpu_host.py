@@ -60,7 +60,7 @@ def test_they_compile_where_no_cache_can_be_written(monkeypatch, caplog):
         pass
 
     monkeypatch.setattr("numba.core.caching._CacheLocator.ensure_cache_path", refuse)
-    assert driver._kernel(nothing, False).address
+    assert driver._kernel(nothing, "any", driver.any_job_at).address
     assert "Set NUMBA_CACHE_DIR" in caplog.text
 
 

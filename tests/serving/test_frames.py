@@ -29,3 +29,12 @@ def test_a_copy_that_drops_rows_stands_for_that_many_more_tokens(around):
 
     around.keep(frames, frame, group := Group(slice(5), Requests(slots)), None)
     assert not around.settle(frames, frame, group).any()
+
+
+def test_the_convolution_takes_either_of_vllms_layouts_and_leaves_padding_alone():
+    inputs, weight, before = torch.randn(6, 40), torch.randn(40, 4), torch.randn(4, 3, 40)
+    group = Group(slice(6), Requests(torch.tensor([3, PADDING, 1]), torch.tensor([0, 1, 2, 6])))
+    by_token, by_channel = before.clone(), before.mT.contiguous().mT
+    assert torch.equal(*(on_cpu.convolve(inputs, weight, states, group, None) for states in (by_token, by_channel)))
+    assert torch.equal(by_token, by_channel) and torch.equal(by_token[1], inputs[3:])
+    assert torch.equal(by_token[PADDING], before[PADDING])

@@ -10,6 +10,7 @@ import hashlib
 import inspect
 import logging
 import os
+import struct
 import sys
 import types
 from collections.abc import Callable
@@ -20,7 +21,7 @@ import numba
 import torch
 from numba.core import event
 
-from .job import COMMON_SIZES, Job, any_job_at, common_job_at, to_bytes
+from .job import COMMON_SIZES, Job, any_job_at, common_job_at, flattened
 
 logger = logging.getLogger("hf_stepquant")
 
@@ -61,10 +62,9 @@ def _entry(name: str, run_shares: Any, job_at: Any) -> Callable[[int, int, int],
 
 
 @functools.cache
-def _kernel(run_shares: Any, common: bool) -> Any:
+def _kernel(run_shares: Any, variant: str, job_at: Any) -> Any:
     """`run_shares` as a C function, from the disk's cache if it is there."""
-    name = f"{run_shares.__name__}_{'common' if common else 'any'}"
-    function = _entry(name, run_shares, common_job_at if common else any_job_at)
+    function = _entry(f"{run_shares.__name__}_{variant}", run_shares, job_at)
     signature = numba.void(numba.int64, numba.int64, numba.int64)
     with event.install_listener("numba:compile", _Announcer()):
         try:
@@ -94,5 +94,12 @@ def count_threads(items: int) -> int:
 def launch(run_shares: Any, job: Job) -> None:
     """Call the compiled `run_shares(first thread, end thread, job)` for each of the job's threads."""
     common = job.sizes.key_dim == COMMON_SIZES["key_dim"] and job.sizes.value_dim == COMMON_SIZES["value_dim"]
-    if _parallel_for()(0, job.task.threads, 1, _kernel(run_shares, common).address, to_bytes(job)):
+    variant, job_at = ("common", common_job_at) if common else ("any", any_job_at)
+    launch_with(run_shares, variant, job_at, job.task.threads, flattened(job))
+
+
+def launch_with(run_shares: Any, variant: str, job_at: Any, threads: int, numbers: tuple[int, ...]) -> None:
+    """The same for any kind of job, which `job_at` views. `variant` names that view on disk."""
+    job = struct.pack(f"{len(numbers)}q", *numbers)
+    if _parallel_for()(0, threads, 1, _kernel(run_shares, variant, job_at).address, job):
         raise RuntimeError("torch could not run the CPU kernels on its threads.")

@@ -4,7 +4,6 @@ An address of 0 stands for a tensor that is absent.
 """
 
 import functools
-import struct
 from typing import NamedTuple
 
 import torch
@@ -16,7 +15,7 @@ from .views import integers_view, viewer
 PACK, UNPACK, PREFILL, DECODE, VERIFY, COMMIT = range(6)
 FP32, FP16, BF16, INT8 = range(4)
 
-_DTYPES = {torch.float32: FP32, torch.float16: FP16, torch.bfloat16: BF16}
+DTYPES = {torch.float32: FP32, torch.float16: FP16, torch.bfloat16: BF16}
 
 
 class Sizes(NamedTuple):
@@ -136,12 +135,11 @@ def operand(tensor: Tensor | None, value_heads: int) -> Operand:
         return Operand()
     size, strides = tensor.element_size(), tensor.stride()
     sharers = value_heads // tensor.shape[1]
-    return Operand(tensor.data_ptr(), _DTYPES[tensor.dtype], strides[0] * size, strides[1] * size, sharers)
+    return Operand(tensor.data_ptr(), DTYPES[tensor.dtype], strides[0] * size, strides[1] * size, sharers)
 
 
-def to_bytes(job: Job) -> bytes:
-    numbers: tuple[int, ...] = sum((*job[:-1], *job.operands), ())
-    return struct.pack(f"{len(numbers)}q", *numbers)
+def flattened(job: Job) -> tuple[int, ...]:
+    return sum((*job[:-1], *job.operands), ())
 
 
 # Nearly every published model has heads of 128×128. Kernels that are compiled for that size are a third faster.
