@@ -120,6 +120,8 @@ class StepQuantRecurrentCache(Cache):
             if isinstance(layer, PackedLayer):
                 layer.move_state(device)
             vars(layer).update(batching.moved(vars(layer), device))
+        if "position_ids" in vars(self):  # See `save_conversation`.
+            vars(self)["position_ids"] = vars(self)["position_ids"].to(device)
         return self
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:

@@ -37,6 +37,8 @@ def save_conversation(cache: Any, folder: str | os.PathLike[str], model: Any) ->
     for index, layer in enumerate(cache.layers):
         check_keepable(layer, index)
     tensors = {"fingerprint": _fingerprint(model)}
+    if hasattr(cache, "position_ids"):  # In transformers 5.17, qwen4_exp keeps these on the cache itself.
+        tensors["position_ids"] = cache.position_ids.to("cpu", copy=True, memory_format=torch.contiguous_format)
     for index, layer in enumerate(cache.layers):
         for name, tensor in export_layer(layer).items():
             tensors[f"layers.{index}.{name}"] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
@@ -70,6 +72,10 @@ def load_conversation(
     with CONVERSATION_FILE.refusing_damage(path):
         for index, layer in enumerate(cache.layers):
             import_layer(layer, under(f"layers.{index}.", tensors), devices[index], model.dtype, tokens)
-        if len({len(state.pages) for state in cache._states.values()}) > 1:
+        if len(batches := {len(state.pages) for state in cache._states.values()}) > 1:
             raise ValueError("its layers have batches of different sizes")
+        if (positions := tensors.get("position_ids")) is not None:
+            if positions.shape != (3, *batches, tokens):
+                raise ValueError(f"position_ids must be of shape {(3, *batches, tokens)}")
+            cache.position_ids = positions.to(devices[0], torch.long)
     return cache

@@ -40,6 +40,18 @@ def test_every_family_resumes_bit_for_bit(family, tmp_path):
     assert_same_future(model, cache, Cache.from_pretrained(tmp_path, model))
 
 
+def test_positions_that_a_model_keeps_on_the_cache_are_saved_moved_and_checked(planned, tmp_path):
+    cache = after(planned, random_ids(2, 5), backend="reference")
+    cache.position_ids = torch.arange(5).expand(3, 2, -1)
+    cache.save_pretrained(tmp_path, planned)
+    assert torch.equal(Cache.from_pretrained(tmp_path, planned).position_ids, cache.position_ids)
+    cache.position_ids = cache.position_ids[..., 1:]
+    cache.save_pretrained(tmp_path, planned)
+    with pytest.raises(ValueError, match="position_ids must be of shape"):
+        Cache.from_pretrained(tmp_path, planned)
+    assert cache.to("meta").position_ids.is_meta
+
+
 @pytest.mark.parametrize("method", ["readout", "paper"])
 @pytest.mark.parametrize("length", [6, 7, 8])
 def test_every_place_in_a_window_resumes_on_any_backend(model, method, length, tmp_path):
