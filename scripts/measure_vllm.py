@@ -54,7 +54,7 @@ def _max_concurrency(folder: str, drafts: int, context: int, state: str) -> floa
 def concurrency(folder: str, settings: argparse.Namespace) -> None:
     save_model(folder, settings.bits, **LIKE_27B, vocab_size=1024, intermediate_size=64)
     for drafts, context, state in itertools.product((0, 3), (1024, 4096, 32768), STATES):
-        with multiprocessing.get_context("spawn").Pool(1) as process:  # vLLM fails to start many engines in one.
+        with multiprocessing.get_context("spawn").Pool(1) as process:  # Its end frees the pool.
             requests = process.apply(_max_concurrency, (folder, drafts, context, state))
         print(
             json.dumps({"drafts": drafts, "context": context, "state": state, "max_concurrency": requests}), flush=True

@@ -31,7 +31,15 @@ def check_version() -> None:
         )
 
 
+def _shield_llvmlite() -> None:
+    """On a CPU, vLLM 0.33 calls `vars` on every global of every module, and fails on llvmlite's library object. Our CPU
+    kernels load that, so an engine could not start after a calibration or another engine."""
+    if (ffi := sys.modules.get("llvmlite.binding.ffi")) is not None:
+        getattr(ffi.lib, "_fntab", {})["__dict__"] = {}
+
+
 def _check(config: Any) -> None:
+    _shield_llvmlite()
     if option_of(config) is not None:
         check_version()
         from .startup import check_once
@@ -62,6 +70,7 @@ def register() -> None:
     """The entry point in the group `vllm.general_plugins`."""
     from vllm.config import VllmConfig
 
+    _shield_llvmlite()
     run_before(VllmConfig, "__post_init__", _check)
     if _is_supported():
         from vllm.v1.worker.worker_base import WorkerBase

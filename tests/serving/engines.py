@@ -5,7 +5,6 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
-from vllm.platforms import current_platform
 from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
 
 import hf_stepquant as sq
@@ -15,9 +14,6 @@ from ..helpers import ASSETS
 
 SETTINGS = {"dtype": "bfloat16", "kv_cache_memory_bytes": 2**25, "max_model_len": 1536, "enforce_eager": True}
 DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
-
-# It searches all the loaded modules, and fails on one that an earlier engine has loaded.
-current_platform.register_triton_kernel_overrides = functools.cache(current_platform.register_triton_kernel_overrides)
 
 
 @contextlib.contextmanager
