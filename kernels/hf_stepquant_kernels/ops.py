@@ -146,10 +146,9 @@ def _through_tokens(name: str, allocate: Callable[..., Any]) -> Callable[..., An
         if layout.basis is not None:
             if keys.written is not None:
                 raise ValueError("A layout with a basis derives the written keys itself.")
-            arguments = token.query, token.key, keys.normalize, layout.basis
-            fused = getattr(kernels, "change_keys", None)
-            query, key, written = change_keys(*arguments) if fused is None else fused(*arguments, layout.spec)
-            token, keys = Token(query, key, *token[2:]), Keys(False, written)
+            if not getattr(kernels, "CHANGES_KEYS", False):
+                query, key, written = change_keys(token.query, token.key, keys.normalize, layout.basis)
+                token, keys = Token(query, key, *token[2:]), Keys(False, written)
         getattr(kernels, name)(pool, token, keys, *(results if isinstance(results, tuple) else (results,)))
         return results
 

@@ -6,8 +6,7 @@ import torch
 import hf_stepquant_kernels as kernels
 from hf_stepquant.plan import StateShape
 from hf_stepquant.seam import stock_step
-from hf_stepquant_kernels import PIVOT, WIDTHS, Geometry, Keys, cpu
-from hf_stepquant_kernels.basis import change_keys
+from hf_stepquant_kernels import PIVOT, WIDTHS, Geometry, Keys
 from hf_stepquant_kernels.dense import dense_step
 from hf_stepquant_kernels.layout import widths_of
 from hf_stepquant_kernels.selftest import (
@@ -100,14 +99,18 @@ def test_updates_that_wait_in_fp16(backend, gate, sizes):
     check(backend, geometry, make_layout(geometry, "readout", update_bits=16))
 
 
-@pytest.mark.parametrize(("key_dim", "tokens", "repeats"), [(128, 1, 1), (128, 8, 2), (12, 4, 1), (33, 3, 2)])
+@pytest.mark.parametrize(("key_dim", "tokens", "repeats"), [(128, 1, 1), (128, 29, 2), (12, 4, 1), (33, 14, 2)])
 @pytest.mark.parametrize(("dtype", "normalize"), [(torch.float32, False), (torch.bfloat16, True)], ids=str)
 def test_the_cpu_changes_the_basis_of_keys_as_torch_does(key_dim, tokens, repeats, dtype, normalize):
     geometry = Geometry("gdn", 6, 3, key_dim, 128)
     layout = make_layout(geometry, "readout", basis=random_basis(geometry))
-    arguments = *torch.randn(tokens, 2, 3 * repeats, key_dim).to(dtype).unbind(1), normalize, layout.basis
-    for changed, expected in zip(cpu.change_keys(*arguments, layout.spec), change_keys(*arguments), strict=True):
-        assert relative_error(changed, expected) < FP32_TOLERANCE
+    query, key = (key_dim**-0.5 * torch.randn(tokens, 2, 3 * repeats, key_dim)).unbind(1)
+    token = make_token(geometry, tokens)._replace(query=query, key=key.to(dtype))  # The output takes the query's dtype.
+    pages = kernels.pack(make_state(geometry, 1), layout, "reference")
+    outputs = (
+        kernels.prefill(pages.clone(), token, layout, name, keys=Keys(normalize)) for name in ("cpu", "reference")
+    )
+    assert relative_error(*outputs) < FP32_TOLERANCE
 
 
 @every_backend

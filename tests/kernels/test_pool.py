@@ -1,5 +1,7 @@
 """The calls of a serving engine, on every backend."""
 
+import functools
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -17,6 +19,7 @@ from hf_stepquant_kernels.selftest import (
     make_state,
     make_token,
     moved,
+    random_basis,
     relative_error,
 )
 
@@ -39,6 +42,16 @@ def test_pool_calls_equal_plain_steps(backend, gate, method, check):
 @pytest.mark.parametrize("check", [check_pool, check_drafts])
 def test_pool_calls_on_the_cpu_with_full_size_heads_that_share_keys(check):
     check("cpu", "cpu", make_layout(Geometry("gdn", 6, 2, 128, 128), "readout", window=4))
+
+
+@pytest.mark.parametrize("check", [check_pool, check_drafts])
+@pytest.mark.parametrize(("key_heads", "threads"), [(1, 1), (2, 1), (2, 3)])
+def test_pool_calls_on_the_cpu_with_a_basis(check, key_heads, threads, request):
+    """A thread keeps changed keys from one request to the next. Three threads split a key head's requests."""
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    geometry = Geometry("gdn", 4, key_heads, 128, 128)
+    check("cpu", "cpu", make_layout(geometry, "readout", 8, basis=random_basis(geometry)))
 
 
 @every_backend

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ..calls import Keys, Pool, Token
-from ..spec import Spec
 from .driver import count_threads, launch
 from .job import (
     COMMIT,
@@ -26,9 +25,11 @@ from .job import (
     operand,
     sizes_of,
 )
-from .keys import change_shares
 from .work import work_memory
 from .worker import run_shares
+
+# The kernels change keys to a layout's basis themselves.
+CHANGES_KEYS = True
 
 
 def obstacle(device: torch.device) -> str | None:
@@ -53,7 +54,7 @@ def _run(
         sizes_of(spec),
         spec.window_offsets,
         spec.record_offsets,
-        Tables(layout.rows.data_ptr(), layout.levels.data_ptr(), layout.heads.data_ptr()),
+        Tables(layout.rows.data_ptr(), layout.levels.data_ptr(), layout.heads.data_ptr(), address(layout.basis)),
         Pages(pool.pages.data_ptr(), pool.pages.stride(0), pool.pages.shape[0]),
         Batch(
             pool.size,
@@ -76,24 +77,6 @@ def _run_tokens(
     heads = pool.layout.spec.geometry.value_heads
     operands = Operands(*[operand(tensor, heads) for tensor in (*token, keys.written, output)])
     _run(operation, pool, output.shape[0], operands, keys.normalize, records=records)
-
-
-def change_keys(query: Tensor, key: Tensor, normalize: bool, basis: Tensor, spec: Spec) -> tuple[Tensor, ...]:
-    heads, (tokens, given, key_dim) = basis.shape[1], key.shape
-    changed, threads = key.new_empty(3, tokens, heads, key_dim, dtype=torch.float32), count_threads(heads)
-    inputs = [operand(x if given == heads else x[:, :: given // heads], heads) for x in (query, key)]
-    job = Job(
-        sizes_of(spec),
-        spec.window_offsets,
-        spec.record_offsets,
-        Tables(),
-        Pages(basis.data_ptr(), basis.nbytes // 2, 2),
-        Batch(heads, tokens),
-        Task(0, threads, work_memory(threads).data_ptr(), normalize=normalize, state=changed.data_ptr()),
-        NO_OPERANDS._replace(query=inputs[0], key=inputs[1]),
-    )
-    launch(change_shares, job)
-    return changed.unbind()
 
 
 def pack(pool: Pool, state: Tensor) -> None:

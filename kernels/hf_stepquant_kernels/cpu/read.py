@@ -7,13 +7,13 @@ from .head import (
     Head,
     count_pending,
     count_pivots,
-    end_of,
     groups_of,
     levels_of,
     order_of,
     plane_row,
     read_scales,
     run_start,
+    scales_of,
     update_pitch,
 )
 from .job import FP16, FP32, INT8, Sizes
@@ -100,7 +100,7 @@ def _add_run(
 
 
 @inlined
-def _read_codes(sizes: Sizes, head: Head, work: Work) -> None:
+def _read_codes(sizes: Sizes, head: Head, following: Head, work: Work) -> None:
     planes, value_dim = planes_of(sizes, head, work), sizes.value_dim
     move_padded(sizes, head, planes, False)
     read_scales(sizes, head, work)
@@ -111,8 +111,8 @@ def _read_codes(sizes: Sizes, head: Head, work: Work) -> None:
         for run in range(1, len(STORED_WIDTHS) - 1):
             first, end = run_start(head, run), run_start(head, run + 1)
             if first < end:
-                # Going down columns defeats the processor's own prefetcher, so fetch what follows this head, in order.
-                ahead = end_of(sizes, head) + first * span + columns[0] * sizes.key_dim
+                # Going down columns defeats the processor's own prefetcher, so fetch the following head, in order.
+                ahead = scales_of(following) + first * span + columns[0] * sizes.key_dim
                 _add_run(STORED_WIDTHS[run], (planes, first, end, columns, ahead, work))
         for column in range(columns[0], columns[1], LANES):
             key_sum = in_column_order(load(work.reads, column))
@@ -135,14 +135,16 @@ def _add_updates(dtype: int, nbytes: int, head: Head, work: Work, pending: int, 
 
 
 @inlined
-def _read_window(sizes: Sizes, head: Head, work: Work) -> None:
+def _read_window(sizes: Sizes, head: Head, following: Head, work: Work) -> None:
     key_dim, value_dim, pending = sizes.key_dim, sizes.value_dim, count_pending(sizes, head)
     by_key, by_query, weight = work.factors, row(work.factors, 1), floats_at(head.weight)
     used = min(pending + 1, sizes.slots)  # The next head's window is as full as this one.
     for offset in range(0, used * update_pitch(sizes), 64):
-        prefetch(head.updates + sizes.slots * update_pitch(sizes) + offset)
-    for offset in range(0, used * 2 * key_dim if sizes.sharers == 1 else 0, 64):
-        prefetch(head.keys + sizes.slots * 2 * key_dim + offset)
+        prefetch(following.updates + offset)
+    for offset in range(0, used * 2 * key_dim if following.keys != head.keys else 0, 64):
+        prefetch(following.keys + offset)
+    for address in (following.counter, following.decay, following.weight):
+        prefetch(address)
     for slot in range(pending):
         key_overlap, query_overlap = splat(-0.0), splat(-0.0)
         for start in range(0, key_dim, LANES):
@@ -157,14 +159,14 @@ def _read_window(sizes: Sizes, head: Head, work: Work) -> None:
 
 
 @compiled
-def read_state(sizes: Sizes, head: Head, work: Work) -> None:
-    """Multiply the state by both rows of `work.probes`, into the two rows of `work.reads`."""
+def read_state(sizes: Sizes, head: Head, following: Head, work: Work) -> None:
+    """Multiply the state by both rows of `work.probes`, into the two rows of `work.reads`. Prefetch `following`."""
     fill(work.reads, sizes.value_dim, 0.0)
     fill(row(work.reads, 1), sizes.value_dim, 0.0)
-    _read_codes(sizes, head, work)
+    _read_codes(sizes, head, following, work)
     for position in range(count_pivots(head)):
         i = order_of(sizes, head)[position]
         read(work.spare, plane_row(sizes, head, 0, position), FP16, sizes.value_dim)
         for side in range(2):
             add_scaled(row(work.reads, side), row(work.probes, side)[i], work.spare, sizes.value_dim)
-    _read_window(sizes, head, work)
+    _read_window(sizes, head, following, work)

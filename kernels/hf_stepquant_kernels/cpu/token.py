@@ -2,47 +2,22 @@
 
 import math
 
-from numba import float32
-
-from ..numerics import NORM_EPS
 from .head import rotate
 from .job import Job, Operand
+from .keys import address_in, load_keys
 from .memory import load_as, read, write
 from .simd import LANES, Pointer, compiled, exp, first_lane, inlined, load, prefetch, store
-from .work import Work, add_scaled, dot, fill, multiply, row, scale
-
-
-@inlined
-def _address(operand: Operand, token: int, index: int) -> int:
-    return (
-        operand.address
-        + token * operand.stride
-        + (index if operand.sharers == 1 else index // operand.sharers) * operand.head_stride
-    )
+from .work import Work, add_scaled, dot, fill, multiply, row
 
 
 @inlined
 def _read(buffer: Pointer, operand: Operand, token: int, index: int, count: int) -> None:
-    read(buffer, _address(operand, token, index), operand.dtype, count)
+    read(buffer, address_in(operand, token, index), operand.dtype, count)
 
 
 @inlined
 def _read_one(operand: Operand, token: int, index: int) -> float:
-    return first_lane(load_as(_address(operand, token, index), operand.dtype, 1))
-
-
-@inlined
-def _unit_factor(job: Job, x: Pointer) -> float:
-    return (
-        float32(1) / math.sqrt(dot(x, x, job.sizes.key_dim) + float32(NORM_EPS)) if job.task.normalize else float32(1)
-    )
-
-
-@inlined
-def load_key(job: Job, buffer: Pointer, operand: Operand, token: int, index: int) -> None:
-    """A query or a key, at unit length if the job asks for that."""
-    _read(buffer, operand, token, index, job.sizes.key_dim)
-    scale(buffer, buffer, _unit_factor(job, buffer), job.sizes.key_dim)
+    return first_lane(load_as(address_in(operand, token, index), operand.dtype, 1))
 
 
 @compiled
@@ -50,19 +25,15 @@ def load_token(job: Job, work: Work, token: int, index: int) -> float:
     """Fill `work.probes`, `work.key` and `work.decay`. Returns the product of the query and the written key."""
     operands, key_dim, query = job.operands, job.sizes.key_dim, row(work.probes, 1)
     for offset in range(0, 4 * job.sizes.value_dim, 64):
-        prefetch(_address(operands.value, token, index) + offset)
-    _read(query, operands.query, token, index, key_dim)
-    scale(query, query, _unit_factor(job, query) * float32(1 / math.sqrt(key_dim)), key_dim)
-    load_key(job, work.key, operands.key, token, index)
+        prefetch(address_in(operands.value, token, index) + offset)
+    load_keys(job, work, token, index)
     if job.sizes.row_gate:
         _read(work.decay, operands.log_decay, token, index, key_dim)
         for start in range(0, key_dim, LANES):
             store(work.decay, start, exp(load(work.decay, start)))
     else:
         fill(work.decay, key_dim, math.exp(_read_one(operands.log_decay, token, index)))
-    multiply(work.probes, work.key, work.decay, key_dim)
-    if operands.written.address:
-        _read(work.key, operands.written, token, index, key_dim)
+    multiply(work.probes, work.probes, work.decay, key_dim)
     overlap = dot(query, work.key, key_dim)
     multiply(query, query, work.decay, key_dim)
     return overlap
@@ -79,4 +50,4 @@ def finish_token(job: Job, work: Work, token: int, index: int, overlap: float) -
         store(work.update, column, beta * (load(work.update, column) - load(work.reads, column)))
     add_scaled(output, overlap, work.update, value_dim)
     rotate(job.sizes, output)
-    write(output, _address(operands.output, token, index), operands.output.dtype, value_dim)
+    write(output, address_in(operands.output, token, index), operands.output.dtype, value_dim)

@@ -16,6 +16,8 @@ from .views import buffers_view, viewer
 PITCH = MAX_HEAD_DIM + 16
 # Rows that go through two passes together. They fit the first-level cache, and no row waits for its own sum.
 BATCH = 8
+# How many tokens' keys are changed to a basis together. A multiple of 3, as rows are multiplied in threes.
+CHANGED_TOKENS = 12
 
 
 class Work(NamedTuple):
@@ -31,6 +33,8 @@ class Work(NamedTuple):
         row_factor, column_factor: What `rebuild_row` leaves out of each row, and what it multiplies the levels by.
         tile, batch: The head as a dense matrix, and a few of its rows.
         planes, copy: Room for the head's planes with their rows padded, and for all of its bytes.
+        given, changed: Some tokens' queries and keys, before and after the change of basis.
+        held: Integers that say whose keys `changed` holds.
     """
 
     probes: Pointer
@@ -52,6 +56,9 @@ class Work(NamedTuple):
     batch: Pointer
     planes: Pointer
     copy: Pointer
+    given: Pointer
+    changed: Pointer
+    held: Pointer
 
 
 _ROWS = Work(
@@ -74,6 +81,9 @@ _ROWS = Work(
     batch=BATCH,
     planes=MAX_HEAD_DIM * sum(CODE_PLANES) // 32 + 1,
     copy=MAX_HEAD_DIM // 2 + MAX_WINDOW,
+    given=2 * CHANGED_TOKENS + 2,
+    changed=3 * CHANGED_TOKENS,
+    held=1,
 )
 WORK_FLOATS = sum(_ROWS) * PITCH
 work_at = viewer(

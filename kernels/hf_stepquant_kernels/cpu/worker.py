@@ -1,9 +1,10 @@
-"""One thread's share of an operation: a run of heads, counted through all the requests."""
+"""One thread's share of an operation: a run of items, each some heads of one request."""
 
 from .absorb import absorb, write_record
 from .fit import fit
 from .head import Head, clear, duplicate, locate, rotate
 from .job import COMMIT, DECODE, FP32, PACK, PREFILL, UNPACK, VERIFY, Batch, Job
+from .keys import forget_keys
 from .memory import read, write
 from .prompt import run_prompt
 from .read import read_state
@@ -59,15 +60,15 @@ def _record_of(job: Job, work: Work, token: int, index: int) -> int:
 
 
 @compiled
-def _read(job: Job, work: Work, head: Head, token: int, index: int) -> None:
+def _read(job: Job, work: Work, head: Head, following: Head, token: int, index: int) -> None:
     overlap = load_token(job, work, token, index)
-    read_state(job.sizes, head, work)
+    read_state(job.sizes, head, following, work)
     finish_token(job, work, token, index, overlap)
     write_record(job.sizes, job.record, work, _record_of(job, work, token, index))
 
 
 @merged
-def _verify(job: Job, work: Work, head: Head, request: int, index: int, fresh: bool) -> None:
+def _verify(job: Job, work: Work, head: Head, after: Head, request: int, index: int, fresh: bool) -> None:
     """Drafts step a copy that stays in this core's cache, so the page is read once however many there are."""
     first, end = _tokens_of(job.batch, request)
     if fresh or end - first > 1:
@@ -75,13 +76,13 @@ def _verify(job: Job, work: Work, head: Head, request: int, index: int, fresh: b
     if fresh:
         clear(job.sizes, head)
     for token in range(first, end):
-        _read(job, work, head, token, index)
+        _read(job, work, head, after, token, index)
         if token + 1 < end:
             absorb(job.sizes, job.record, head, work, _record_of(job, work, token, index), True)
 
 
 @merged
-def _step_group(job: Job, work: Work, page: int, request: int, owner: int, fresh: bool) -> None:
+def _step_group(job: Job, work: Work, page: int, after: Head, request: int, owner: int, fresh: bool) -> None:
     """Decode or commit, for heads that share their pending keys. All take one token before any takes the next."""
     first, end = _tokens_of(job.batch, request)
     for index in range(owner, owner + job.task.span if fresh else owner):
@@ -90,27 +91,44 @@ def _step_group(job: Job, work: Work, page: int, request: int, owner: int, fresh
         for index in range(owner, owner + job.task.span):
             head = locate(job, page, index)
             if job.task.operation != COMMIT:
-                _read(job, work, head, token, index)
+                following = locate(job, page, index + 1) if index + 1 < owner + job.task.span else after
+                _read(job, work, head, following, token, index)
             absorb(job.sizes, job.record, head, work, _record_of(job, work, token, index), index == owner)
+
+
+@inlined
+def _place(job: Job, item: int) -> tuple[int, int]:
+    """An item's request and its first head. With a basis, all the requests take one key head before the next."""
+    task, requests = job.task, job.batch.size
+    together = (job.sizes.sharers if job.tables.basis else job.sizes.value_heads) // task.span
+    run = item // together
+    return run % requests, (run // requests * together + item % together) * task.span
+
+
+@inlined
+def _slot_of(batch: Batch, request: int) -> int:
+    return longs_at(batch.slots)[request] if batch.slots else request
 
 
 @merged
 def run_shares(first_thread: int, end_thread: int, job: Job) -> None:
-    batch, task = job.batch, job.task
-    work, spans = work_at(task.memory + 4 * first_thread * WORK_FLOATS), job.sizes.value_heads // task.span
-    items = batch.size * spans
-    for item in range(items * first_thread // task.threads, items * end_thread // task.threads):
-        request, index = item // spans, item % spans * task.span
-        slot = longs_at(batch.slots)[request] if batch.slots else request
-        if slot == batch.padding or not 0 <= slot < job.pages.size:
+    batch, task, pages = job.batch, job.task, job.pages
+    work = work_at(task.memory + 4 * first_thread * WORK_FLOATS)
+    items = batch.size * job.sizes.value_heads // task.span
+    end = items * end_thread // task.threads
+    forget_keys(work)
+    for item in range(items * first_thread // task.threads, end):
+        request, index = _place(job, item)
+        slot = _slot_of(batch, request)
+        if slot == batch.padding or not 0 <= slot < pages.size:
             continue
-        page, fresh = (
-            job.pages.address + slot * job.pages.stride,
-            batch.fresh != 0 and bytes_at(batch.fresh)[request] != 0,
-        )
+        page, fresh = pages.address + slot * pages.stride, batch.fresh != 0 and bytes_at(batch.fresh)[request] != 0
+        # The next item is only prefetched, so its slot needs no check.
+        next_request, next_index = _place(job, min(item + 1, end - 1))
+        after = locate(job, pages.address + _slot_of(batch, next_request) * pages.stride, next_index)
         if task.operation == VERIFY:
-            _verify(job, work, locate(job, page, index), request, index, fresh)
+            _verify(job, work, locate(job, page, index), after, request, index, fresh)
         elif task.operation in (DECODE, COMMIT):
-            _step_group(job, work, page, request, index, fresh)
+            _step_group(job, work, page, after, request, index, fresh)
         else:
             _through_dense(job, work, locate(job, page, index), request, index, fresh)
