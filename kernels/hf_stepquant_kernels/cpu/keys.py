@@ -11,7 +11,7 @@ from numba import float32, types
 
 from ..numerics import NORM_EPS
 from .job import FP32, Job, Operand
-from .memory import load_as, read
+from .memory import load_as, read_operand
 from .simd import (
     I64,
     LANES,
@@ -35,19 +35,10 @@ _HEAD, _FIRST, _COUNT = range(3)
 
 
 @inlined
-def address_in(operand: Operand, token: int, index: int) -> int:
-    return (
-        operand.address
-        + token * operand.stride
-        + (index if operand.sharers == 1 else index // operand.sharers) * operand.head_stride
-    )
-
-
-@inlined
 def _load(job: Job, buffer: Pointer, operand: Operand, token: int, index: int, factor: float) -> None:
     """A query or a key times `factor`, after bringing it to unit length if the job asks for that."""
     key_dim = job.sizes.key_dim
-    read(buffer, address_in(operand, token, index), operand.dtype, key_dim)
+    read_operand(buffer, operand, token, index, key_dim)
     if job.task.normalize:
         factor *= float32(1) / math.sqrt(dot(buffer, buffer, key_dim) + float32(NORM_EPS))
     scale(buffer, buffer, factor, key_dim)
@@ -135,6 +126,6 @@ def load_keys(job: Job, work: Work, token: int, index: int) -> None:
     else:
         _load_both(job, row(work.probes, 1), work.probes, token, index)
         if written.address:
-            read(work.key, address_in(written, token, index), written.dtype, key_dim)
+            read_operand(work.key, written, token, index, key_dim)
         else:
             scale(work.key, work.probes, 1.0, key_dim)

@@ -7,7 +7,7 @@ from numba import types
 from numba.core import cgutils
 
 from .halves import narrow, widen
-from .job import BF16, FP16, FP32, INT8
+from .job import BF16, FP16, FP32, INT8, Operand
 from .simd import (
     FLOATS,
     I8,
@@ -105,3 +105,17 @@ def write(buffer: Pointer, address: int, dtype: int, count: int) -> None:
     """Store `count` numbers of a work buffer at `address`."""
     for start in range(0, count, LANES):
         store_as(address + start * ITEM_NBYTES[dtype], dtype, count - start, load(buffer, start))
+
+
+@inlined
+def address_in(operand: Operand, token: int, index: int) -> int:
+    return (
+        operand.address
+        + token * operand.stride
+        + (index if operand.sharers == 1 else index // operand.sharers) * operand.head_stride
+    )
+
+
+@inlined
+def read_operand(buffer: Pointer, operand: Operand, token: int, index: int, count: int) -> None:
+    read(buffer, address_in(operand, token, index), operand.dtype, count)

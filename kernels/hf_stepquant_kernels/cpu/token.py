@@ -4,15 +4,10 @@ import math
 
 from .head import rotate
 from .job import Job, Operand
-from .keys import address_in, load_keys
-from .memory import load_as, read, write
-from .simd import LANES, Pointer, compiled, exp, first_lane, inlined, load, prefetch, store
+from .keys import load_keys
+from .memory import address_in, load_as, read_operand, write
+from .simd import LANES, compiled, exp, first_lane, inlined, load, prefetch, store
 from .work import Work, add_scaled, dot, fill, multiply, row
-
-
-@inlined
-def _read(buffer: Pointer, operand: Operand, token: int, index: int, count: int) -> None:
-    read(buffer, address_in(operand, token, index), operand.dtype, count)
 
 
 @inlined
@@ -28,7 +23,7 @@ def load_token(job: Job, work: Work, token: int, index: int) -> float:
         prefetch(address_in(operands.value, token, index) + offset)
     load_keys(job, work, token, index)
     if job.sizes.row_gate:
-        _read(work.decay, operands.log_decay, token, index, key_dim)
+        read_operand(work.decay, operands.log_decay, token, index, key_dim)
         for start in range(0, key_dim, LANES):
             store(work.decay, start, exp(load(work.decay, start)))
     else:
@@ -44,7 +39,7 @@ def finish_token(job: Job, work: Work, token: int, index: int, overlap: float) -
     """From `work.reads`, fill `work.update` and write the output."""
     operands, value_dim, output = job.operands, job.sizes.value_dim, row(work.reads, 1)
     beta = _read_one(operands.beta, token, index)
-    _read(work.update, operands.value, token, index, value_dim)
+    read_operand(work.update, operands.value, token, index, value_dim)
     rotate(job.sizes, work.update)
     for column in range(0, value_dim, LANES):
         store(work.update, column, beta * (load(work.update, column) - load(work.reads, column)))
