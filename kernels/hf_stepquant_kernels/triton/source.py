@@ -145,7 +145,9 @@ def open_page(head: Head, record: Record, F: tl.constexpr, b_gain: tl.tensor = N
             b_exact *= b_gain[None, :]
         # The largest update then nearly fills FP16's range.
         unit = tl.maximum(largest(b_weights) * (1.0 if b_gain is None else largest(b_gain)) * (1 / 256), 1e-20)
-        b_exact *= (b_weights * inverse(unit))[:, None]
+        # The sum, of one term, hides that these numbers came from int8. Triton 3.6 to 3.8 would otherwise lay them out
+        # for a product of twice the depth, and misplace the updates (triton-lang/triton pull request 11691).
+        b_exact = tl.sum((b_exact * (b_weights * inverse(unit))[:, None])[:, :, None], 2)
         b_leading = b_exact.to(tl.float16)
         b_parts = tl.join(b_leading, (b_exact - b_leading).to(tl.float16))
         b_parts = tl.permute(tl.reshape(b_parts, (F.BS, F.BLOCKS, GROUP // 2, 2, 2)), (4, 0, 2, 1, 3))
