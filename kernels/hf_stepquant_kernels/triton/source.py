@@ -170,7 +170,7 @@ def carried_decay(head: Head, record: Record, rows: Rows, F: tl.constexpr) -> tl
 
 @triton.jit
 def stored_row_scale(head: Head, rows: Rows, F: tl.constexpr) -> tl.tensor:
-    if F.PIVOTS or F.GROUPED:
+    if F.PIVOTS or F.GROUPED or F.K % F.ROWS != 0:
         return load_floats(*row_scale_slots(head, rows, F))
     else:
         return by_row(row_scales(head, F), rows)
