@@ -1,0 +1,127 @@
+"""Global and shared memory, with the checks of bounds, alignment and races."""
+
+import collections
+import ctypes
+import gc
+import itertools
+import weakref
+
+import numba
+import numpy as np
+import torch
+
+_ACCESSES, _SCOPES = ("read", "write"), ("between programs", "between warps", "within a warp")
+_READ, _WRITE = range(2)
+# Storages that kernels have reached through addresses held in memory, and not through their arguments.
+_reached = weakref.WeakSet()
+
+
+class Fault(Exception):
+    pass
+
+
+class _Region:
+    """Bytes, and for each of them the last thread to read it and to write it, with the barriers that it had passed."""
+
+    def __init__(self, start, data):
+        self.start, self.data, self.history = start, data, np.zeros((len(data), 2, 3), np.int32)
+
+    @classmethod
+    def of(cls, storage):
+        start = storage.data_ptr()
+        return cls(start, np.frombuffer((ctypes.c_uint8 * storage.nbytes()).from_address(start), np.uint8))
+
+
+@numba.njit(cache=True)
+def _access(start, data, history, addresses, waiting, values, access, barriers, block, races):
+    """Serve the waiting threads whose addresses are in one region, and return the first that still waits, or -1.
+
+    Only a byte's last reader is remembered, so this can miss a race, but does not invent one. Storing the value that a
+    byte already has is no access.
+    """
+    unserved, nbytes = -1, values.shape[1]
+    for thread in np.flatnonzero(waiting):
+        offset = addresses[thread] - start
+        if not 0 <= offset <= len(data) - nbytes:
+            unserved = thread if unserved < 0 else unserved
+            continue
+        waiting[thread] = False
+        for at in range(offset, offset + nbytes):
+            if access == _READ:
+                values[thread, at - offset] = data[at]
+            elif data[at] == values[thread, at - offset]:
+                continue
+            else:
+                data[at] = values[thread, at - offset]
+            for earlier in range(_WRITE - access, 2):
+                other = history[at, earlier, 0] - 1
+                if other < 0 or other == thread:
+                    continue
+                if other // block != thread // block:
+                    races[earlier, 0] += 1
+                elif other // 32 != thread // 32:
+                    races[earlier, 1] += history[at, earlier, 1] == barriers[thread, 0]
+                else:
+                    races[earlier, 2] += history[at, earlier, 2] == barriers[thread, 1]
+            history[at, access, 0] = thread + 1
+            history[at, access, 1], history[at, access, 2] = barriers[thread, 0], barriers[thread, 1]
+    return unserved
+
+
+def _live_storages():
+    for each in gc.get_objects():
+        if type(each) in (torch.Tensor, torch.nn.Parameter) and each.is_cpu and torch._C._has_storage(each):
+            yield each.untyped_storage()
+
+
+class Memory:
+    """What one launch can reach.
+
+    Attributes:
+        barriers: For each thread, how many barriers it has passed of its whole program, and of any kind.
+    """
+
+    def __init__(self, tensors, threads, block, shared_nbytes):
+        storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}
+        self.regions = [_Region.of(storage) for storage in storages.values() if storage.nbytes()]
+        self.block, self.shared_nbytes = block, shared_nbytes
+        self.shared_starts = np.arange(threads) // block * shared_nbytes
+        self.shared = _Region(0, np.full(threads // block * shared_nbytes, 0xFF, np.uint8))
+        self.barriers, self.races = np.zeros((threads, 2), np.int32), collections.Counter()
+
+    def _region_at(self, address, nbytes):
+        for region in self.regions:
+            if 0 <= address - region.start <= len(region.data) - nbytes:
+                return region
+        for storage in itertools.chain(list(_reached), _live_storages()):
+            if 0 <= address - storage.data_ptr() <= storage.nbytes() - nbytes and self._was_told_of(storage):
+                _reached.add(storage)
+                self.regions.append(_Region.of(storage))
+                return self.regions[-1]
+        return None
+
+    def _was_told_of(self, storage):
+        """Whether an argument holds an address in the storage. If none does, the kernel has strayed there."""
+        tables = (region.data[: len(region.data) // 8 * 8].view(np.uint64) for region in self.regions)
+        return any((table - np.uint64(storage.data_ptr()) < storage.nbytes()).any() for table in tables)
+
+    def access(self, instruction, is_shared, addresses, threads, values, is_write):
+        """Move `[threads, bytes]` values to or from the addresses of the chosen threads."""
+        nbytes, chosen = values.shape[1], addresses[threads]
+        if (chosen & (nbytes - 1)).any():
+            raise Fault(f"misaligned at {instruction.where}: {instruction.text}")
+        if is_shared and ((chosen < 0) | (chosen + nbytes > self.shared_nbytes)).any():
+            raise Fault(f"outside shared memory at {instruction.where}: {instruction.text}")
+        addresses = addresses + self.shared_starts if is_shared else addresses
+        waiting, races = threads.copy(), np.zeros((2, len(_SCOPES)), np.int64)
+        thread = waiting.argmax() if len(chosen) else -1
+        while thread >= 0:
+            region = self.shared if is_shared else self._region_at(int(addresses[thread]), nbytes)
+            if region is None:
+                raise Fault(f"out of bounds at {instruction.where}: {instruction.text}")
+            request = addresses, waiting, values, int(is_write), self.barriers, self.block, races
+            thread = _access(region.start, region.data, region.history, *request)
+        for earlier, scope in zip(*races.nonzero(), strict=True):
+            space = "shared" if is_shared else "global"
+            kind = f"{space} {_ACCESSES[is_write]} after {_ACCESSES[earlier]}, {_SCOPES[scope]}"
+            self.races[kind, instruction.where] += 1
