@@ -54,6 +54,20 @@ def _prepare_worker(_: Any, vllm_config: Any, *__: Any, **___: Any) -> None:
         prepare(vllm_config)
 
 
+def _unpad_first_tokens(scheduler: Any, step: Any) -> None:
+    """Take back the placeholder drafts with which vLLM pads a one-token prompt that joins running requests.
+
+    One of its model runners would take that row for a running request, and read the state that an earlier request left
+    in its page. The other would take the placeholders into the state for good.
+    """
+    drafts = step.scheduled_spec_decode_tokens
+    if drafts and option_of(scheduler.vllm_config) is not None:
+        for request in [request for request in drafts if scheduler.requests[request].num_computed_tokens == 0]:
+            padding = len(drafts.pop(request))
+            step.num_scheduled_tokens[request] -= padding
+            step.total_num_scheduled_tokens -= padding
+
+
 def run_before(owner: type, name: str, hook: Callable[..., None]) -> None:
     stock = getattr(owner, name)
 
@@ -73,6 +87,8 @@ def register() -> None:
     _shield_llvmlite()
     run_before(VllmConfig, "__post_init__", _check)
     if _is_supported():
+        from vllm.v1.core.sched.scheduler import Scheduler
         from vllm.v1.worker.worker_base import WorkerBase
 
+        run_before(Scheduler, "_update_after_schedule", _unpad_first_tokens)
         run_before(WorkerBase, "__init__", _prepare_worker)

@@ -42,7 +42,9 @@ def prompts(lengths=(1, *range(20, 320, 20), *range(430, 510, 6), 602, 699)):
 
 
 def complete(llm, token_ids, tokens=96):
-    sampling = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=0)
+    """`tokens` is one number, or one for each prompt."""
+    lengths = tokens if isinstance(tokens, list) else [tokens] * len(token_ids)
+    sampling = [SamplingParams(temperature=0, max_tokens=length, ignore_eos=True, logprobs=0) for length in lengths]
     return llm.generate([{"prompt_token_ids": ids} for ids in token_ids], sampling, use_tqdm=False)
 
 

@@ -23,10 +23,15 @@ def states(llm):
     return set().union(*llm.collective_rpc(look))
 
 
+def packed_layers(llm):
+    layers = llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
+    return [layer for layer in layers if hasattr(layer, "frame")]
+
+
 @pytest.fixture(scope="module")
 def allowed(models):
     """Both families compute one function, and the stock engine's error on it comes from BF16."""
-    with engine(models["qwen3_5"], stepquant=False) as llm:
+    with engine(models["qwen3_5"], stepquant=False, mamba_ssm_cache_dtype="float32") as llm:
         assert states(llm) == {"torch.float32"}
         assert_capacity_is_as_predicted(llm, models["qwen3_5"], "fp32")
         return 1.25 * mean_error(complete(llm, prompts()))
@@ -57,9 +62,8 @@ def test_a_request_gives_the_same_alone_and_in_a_crowd(models, allowed):
 
 def test_preempted_requests_resume_on_recycled_pages(models, allowed):
     with engine(models["qwen3_5"], num_gpu_blocks_override=40, max_model_len=1024) as llm:
-        for layer in llm.llm_engine.vllm_config.compilation_config.static_forward_context.values():
-            if hasattr(layer, "frames"):
-                layer.frames[1:] = 255
+        for layer in packed_layers(llm):
+            layer.kv_cache[1][1:] = 255
         results = complete(llm, prompts())
         assert counted(llm, "num_preemptions") > 0
     assert mean_error(results) < allowed
@@ -72,6 +76,16 @@ def test_drafts_are_as_exact_as_stock_and_take_no_pages(models, allowed):
         assert_capacity_is_as_predicted(llm, models["qwen3_5"], "packed")
         assert mean_error(complete(llm, prompts())) < allowed
         assert 500 < counted(llm, "spec_decode_num_accepted_tokens") < counted(llm, "spec_decode_num_draft_tokens")
+
+
+def test_a_one_token_prompt_that_joins_drafting_requests_starts_from_nothing(models, allowed):
+    options = {"speculative_config": dict(DRAFTS), "enable_prefix_caching": False, "max_num_seqs": 2}
+    with engine(models["qwen3_5"], **options) as llm:
+        for layer in packed_layers(llm):
+            layer.kv_cache[0][1:], layer.kv_cache[1][1:] = torch.nan, 255
+        # Each short request waits for a free place, and so joins the long one in a step of its own.
+        _, *joined = complete(llm, prompts([40, *[1] * 8]), [400, *[32] * 8])
+    assert mean_error(joined) < 2 * allowed  # Twice, since these are only 256 tokens.
 
 
 def test_a_state_that_is_cached_among_drafts_stands_for_the_right_token(models, allowed):
