@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_stepquant_kernels import Keys, Token
+from hf_stepquant_kernels import Token
 
 from .layer import PackedLayer
 from .state import PackedState
@@ -57,7 +57,7 @@ def advance(
     **kwargs: Any,
 ) -> tuple[Tensor, PackedState]:
     token, state, length = Token(query, key, value, g, beta), initial_state, query.shape[1]
-    keys = Keys(normalize=bool(kwargs.get("use_qk_l2norm_in_kernel", False)))
+    unit_keys = bool(kwargs.get("use_qk_l2norm_in_kernel", False))
     if _needs_gradients(*token):
         raise RuntimeError(
             "Gradients cannot flow through a packed state. Call the model under torch.no_grad(), or train with "
@@ -68,24 +68,29 @@ def advance(
     if length == 0:
         return value, state
     if length == 1 and state.keep is None and not is_first:
-        return state.decode(token, keys), state
+        return state.decode(token, unit_keys), state
 
     prompt_length = max(length - (state.keep or 0), 0)
     if prompt_length == 1 and not is_first:  # That is a step, and it can be rolled back like the drafts after it.
         prompt_length = 0
     prompt, drafts = Token(*[x[:, :prompt_length] for x in token]), Token(*[x[:, prompt_length:] for x in token])
-    outputs = [_run_prompt(stock, prompt, keys, state, is_first, kwargs)] if prompt_length else []
+    outputs = [_run_prompt(stock, prompt, unit_keys, state, is_first, kwargs)] if prompt_length else []
     if prompt_length < length:
-        outputs.append(state.verify(drafts, keys))
+        outputs.append(state.verify(drafts, unit_keys))
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1), state
 
 
 def _run_prompt(
-    stock: Callable[..., Any], token: Token, keys: Keys, state: PackedState, is_first: bool, options: dict[str, Any]
+    stock: Callable[..., Any],
+    token: Token,
+    unit_keys: bool,
+    state: PackedState,
+    is_first: bool,
+    options: dict[str, Any],
 ) -> Tensor:
     """A prompt runs in FP32, and only the state that it ends with is rounded."""
     if state.backend == "cpu":
-        return state.prefill(token, keys)
+        return state.prefill(token, unit_keys)
     options = {**options, "initial_state": None if is_first else state.dense(), "output_final_state": True}
     output, dense = stock(token.query, token.key, token.value, g=token.log_decay, beta=token.beta, **options)
     state.store(dense)

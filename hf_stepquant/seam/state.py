@@ -1,13 +1,14 @@
 """One layer's packed state for a batch of requests."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import hf_stepquant_kernels as kernels
-from hf_stepquant_kernels import Keys, Layout, Token
+from hf_stepquant_kernels import Layout, Token
 
 from .tensor_like import TensorLike, unsupported
 
@@ -71,13 +72,22 @@ class PackedState(TensorLike):
         """Every tensor that a decode step touches."""
         return self._pages, *self.layout.tables
 
+    def _run(self, operator: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        try:
+            return operator(*arguments, self.layout, self.backend, **options)
+        except kernels.WrongKernelError as error:
+            if self.workspace.backend != "auto":
+                raise
+            self.backend = kernels.fall_back(str(error))
+            return operator(*arguments, self.layout, self.backend, **options)
+
     def dense(self) -> Tensor:
-        return kernels.unpack(self._current_pages(), self.layout, self.backend)
+        return self._run(kernels.unpack, self._current_pages())
 
     def store(self, state: Tensor) -> None:
         """Round a dense state into the pages, in place."""
         self.drafts = ()
-        kernels.pack_into(self.pages, state, self.layout, self.backend)
+        self._run(kernels.pack_into, self.pages, state)
 
     @property
     def draft_count(self) -> int:
@@ -88,7 +98,7 @@ class PackedState(TensorLike):
         left = self.draft_count - rejected
         while self.drafts:
             records, self.drafts = self.drafts[0][:, :left], self.drafts[1:]
-            kernels.commit(self.pages, records.flatten(0, 1), self.layout, self.backend)
+            self._run(kernels.commit, self.pages, records.flatten(0, 1))
             left -= records.shape[1]
 
     def _current_pages(self) -> Tensor:
@@ -99,30 +109,30 @@ class PackedState(TensorLike):
         state.commit()
         return state.pages
 
-    def decode(self, token: Token, keys: Keys) -> Tensor:
+    def decode(self, token: Token, unit_keys: bool) -> Tensor:
         """Step through the tokens, in place."""
         self.commit()
         pages, flat = self.pages, _flattened(token)
         if self._stream is None:
-            return kernels.decode(pages, flat, self.layout, self.backend, keys=keys).view(token.value.shape)
-        output, records = kernels.verify(pages, flat, self.layout, self.backend, keys=keys)
+            return self._run(kernels.decode, pages, flat, unit_keys=unit_keys).view(token.value.shape)
+        output, records = self._run(kernels.verify, pages, flat, unit_keys=unit_keys)
         self._stream.wait_stream(torch.cuda.current_stream(pages.device))
         with torch.cuda.stream(self._stream):
-            kernels.commit(pages, records, self.layout, self.backend)
+            self._run(kernels.commit, pages, records)
         self._committed = self._stream.record_event()
         for tensor in (*self.buffers, records):
             tensor.record_stream(self._stream)
         return output.view(token.value.shape)
 
-    def prefill(self, token: Token, keys: Keys) -> Tensor:
+    def prefill(self, token: Token, unit_keys: bool) -> Tensor:
         """Run the tokens in FP32 and round once, in place."""
         self.commit()
-        output = kernels.prefill(self.pages, _flattened(token), self.layout, self.backend, keys=keys)
+        output = self._run(kernels.prefill, self.pages, _flattened(token), unit_keys=unit_keys)
         return output.view(token.value.shape)
 
-    def verify(self, token: Token, keys: Keys) -> Tensor:
+    def verify(self, token: Token, unit_keys: bool) -> Tensor:
         """The output of `decode`. The tokens' updates join the drafts, and the pages stay as they are."""
-        output, records = kernels.verify(self._current_pages(), _flattened(token), self.layout, self.backend, keys=keys)
+        output, records = self._run(kernels.verify, self._current_pages(), _flattened(token), unit_keys=unit_keys)
         self.drafts += (records.unflatten(0, token.value.shape[:2]),)
         return output.view(token.value.shape)
 

@@ -1,7 +1,8 @@
 """The packed state's layout and its operations. Internal to hf_stepquant, and independent of transformers."""
 
-from .backends import BACKENDS, choose_backend, obstacle
-from .calls import Keys, Requests, Token
+from .backends import BACKENDS, WrongKernelError, choose_backend, fall_back, obstacle
+from .calls import Requests, Token
+from .gates import Gates
 from .geometry import Geometry
 from .layout import METHODS, PIVOT, STORED_WIDTHS, UPDATE_BITS, WIDTHS, Layout, build_layout
 from .ops import commit, decode, pack, pack_into, prefill, unpack, verify
@@ -14,15 +15,17 @@ __all__ = [
     "STORED_WIDTHS",
     "UPDATE_BITS",
     "WIDTHS",
+    "Gates",
     "Geometry",
-    "Keys",
     "Layout",
     "Requests",
     "Token",
+    "WrongKernelError",
     "build_layout",
     "choose_backend",
     "commit",
     "decode",
+    "fall_back",
     "normalize",
     "obstacle",
     "pack",

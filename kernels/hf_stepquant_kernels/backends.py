@@ -12,6 +12,10 @@ BACKENDS = ("auto", "triton", "cpu", "reference")
 logger = logging.getLogger("hf_stepquant")
 
 
+class WrongKernelError(RuntimeError):
+    """A compiled kernel has failed the check before its first use. The call that raises this has changed nothing."""
+
+
 @functools.cache
 def load_backend(name: str) -> ModuleType:
     """A module with the operations of `ops` and `obstacle`, as `reference` defines them."""
@@ -37,11 +41,14 @@ def choose_backend(name: str, device: torch.device) -> str:
         return wanted
     if name != "auto":
         raise ValueError(f"The {name!r} backend cannot run on {device}: {cause}. Use backend='auto'.")
+    return fall_back(f"The {wanted!r} backend cannot run on {device}: {cause}.")
+
+
+@functools.cache
+def fall_back(cause: str) -> str:
     logger.warning(
-        "The %r backend cannot run on %s: %s. The 'reference' backend will be used. It saves the memory, but updates "
-        "the state more than ten times as slowly as transformers' own cache.",
-        wanted,
-        device,
+        "%s The 'reference' backend will be used. It saves the memory, but updates the state more than ten times as "
+        "slowly as transformers' own cache.",
         cause,
     )
     return "reference"

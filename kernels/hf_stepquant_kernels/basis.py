@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from .geometry import Geometry
-from .numerics import NORM_EPS
 
 # A pending key is FP16, and a worse condition would let its rounding outgrow the key. Calibration stays far below.
 MAX_CONDITION = 256
@@ -29,21 +28,6 @@ def with_inverse(matrices: Tensor, geometry: Geometry) -> Tensor:
     if singular.any() or not (inverse.square().mean((1, 2)) * geometry.key_dim <= MAX_CONDITION**2).all():
         raise ValueError(f"a basis must have a condition number of at most {MAX_CONDITION}")
     return torch.stack([matrices.mT, inverse]).float().contiguous()
-
-
-def _product(left: Tensor, right: Tensor) -> Tensor:
-    """With `out`, which autocast leaves in FP32."""
-    return torch.bmm(left, right, out=left.new_empty(*left.shape[:2], right.shape[2]))
-
-
-def change_keys(query: Tensor, key: Tensor, normalize: bool, basis: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The query, the key that reads and the key that writes, as `[T, Hk, K]`."""
-    count, repeats = key.shape[0], key.shape[1] // basis.shape[1]
-    both = torch.cat((query, key) if repeats == 1 else (query[:, ::repeats], key[:, ::repeats])).float().transpose(0, 1)
-    if normalize:
-        both *= torch.linalg.vector_norm(both, dim=-1, keepdim=True).square_().add_(NORM_EPS).rsqrt_()
-    read, written = _product(both, basis[1]).transpose(0, 1), _product(both[:, count:], basis[0]).transpose(0, 1)
-    return read[:count], read[count:], written
 
 
 def _change_state(state: Tensor, matrices: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """The arguments of an operation, and their checks. The compiled backends address memory by these alone."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,19 +28,6 @@ class Token(NamedTuple):
     beta: Tensor
 
 
-class Keys(NamedTuple):
-    """How queries and keys meet the state. The query is scaled by `K^-0.5` either way.
-
-    Attributes:
-        normalize: Whether to bring the query and the key to unit length first.
-        written: A key to write with, shaped like `Token.key`, which then only reads. It is used as it is. A state that
-            is held in another basis needs the two to differ.
-    """
-
-    normalize: bool = True
-    written: Tensor | None = None
-
-
 class Requests(NamedTuple):
     """Which pages of a pool N requests have, and which tokens. No value in these tensors is read on the host.
 
@@ -59,16 +46,25 @@ class Requests(NamedTuple):
 
 
 class Pool(NamedTuple):
-    """uint8 `[pages, page_nbytes or more]` with its format, and the `size` requests that an operation is for."""
+    """uint8 `[pages, page_nbytes or more]` with its format, and the `size` requests that an operation is for.
+
+    `notes` is shared by the calls whose spec, shapes, strides and dtypes are the same. A backend keeps there what it
+    has worked out from those.
+    """
 
     pages: Tensor
     layout: Layout
     requests: Requests
     size: int
+    notes: dict[str, Any]
 
     def share(self, tokens: int) -> int:
         """How many tokens each request has, where there are no `starts`."""
         return tokens // max(self.size, 1)
+
+    def longest(self, tokens: int) -> int:
+        """The most tokens that a request can have, as far as the host knows."""
+        return self.share(tokens) if self.requests.starts is None else tokens
 
 
 def count_requests(pages: Tensor, requests: Requests) -> int:
@@ -108,11 +104,11 @@ def checked_pool(pages: Tensor, layout: Layout, requests: Requests, tokens: int 
         checked_vector("fresh", requests.fresh, size, (torch.bool,), layout),
         requests.padding,
     )
-    return Pool(pages, layout, requests, size)
+    return Pool(pages, layout, requests, size, {})
 
 
-def checked_inputs(token: Token, keys: Keys, layout: Layout) -> tuple[Token, Keys]:
-    """The inputs with each head's vector contiguous. Token and head strides stay as they are."""
+def checked_token(token: Token, layout: Layout) -> Token:
+    """The token with each head's vector contiguous. Token and head strides stay as they are."""
     geometry = layout.spec.geometry
     heads = (token.query.shape[0], geometry.value_heads)
     key_shape = (*(heads if token.key.shape[:2] == heads else (heads[0], geometry.key_heads)), geometry.key_dim)
@@ -120,10 +116,27 @@ def checked_inputs(token: Token, keys: Keys, layout: Layout) -> tuple[Token, Key
 
     def checked(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
         check(name, tensor, shape, FLOATS, layout)
-        is_near = tensor.stride(1) * shape[1] < 2**31  # The GPU finds a token's heads in 32 bits.
+        is_near = max(tensor.stride()) < 2**31  # The GPU takes strides in 32 bits.
         return tensor if is_near and (tensor.ndim == 2 or tensor.stride(2) == 1) else tensor.contiguous()
 
-    if keys.written is not None:
-        keys = keys._replace(written=checked("written keys", keys.written, key_shape))
     shapes = (key_shape, key_shape, (*heads, geometry.value_dim), gate_shape, heads)
-    return Token(*map(checked, Token._fields, token, shapes)), keys
+    return Token(*map(checked, Token._fields, token, shapes))
+
+
+_passed: dict[tuple[Any, ...], tuple[int, dict[str, Any]]] = {}
+
+
+def checked_call(pages: Tensor, token: Token, layout: Layout, requests: Requests) -> tuple[Pool, Token]:
+    """`checked_pool` and `checked_token`. They take longer than a small step, so what has passed is remembered."""
+    tensors = (pages, *token, *requests[:3])
+    described = [None if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in tensors]
+    call = (layout.spec.text, layout.rows.device, pages.data_ptr() % 4, *described)
+    if (known := _passed.get(call)) is not None:
+        return Pool(pages, layout, requests, *known), token
+    token = checked_token(token, layout)
+    pool = checked_pool(pages, layout, requests, len(token.query))
+    if all(new is old for new, old in zip((pages, *token, *pool.requests[:3]), tensors, strict=True)):
+        if len(_passed) >= 2**14:
+            _passed.clear()
+        _passed[call] = pool.size, pool.notes
+    return pool, token

@@ -2,10 +2,12 @@
 
 `pages` is uint8 `[pages, page_nbytes or more]`, with any stride between pages, and changes in place. `requests` picks
 pages from it and says which tokens are whose. By default request n has page n. `backend` is a name that
-`choose_backend` returned. Outputs are `[T, Hv, V]`, in the query's dtype.
+`choose_backend` returned. With `unit_keys`, queries and keys are first brought to unit length. Queries are scaled by
+`K^-0.5` either way. Outputs are `[T, Hv, V]`, in the query's dtype.
 """
 
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -13,14 +15,13 @@ import torch
 from torch import Tensor
 
 from .backends import load_backend
-from .basis import change_keys, into_basis, out_of_basis
+from .basis import into_basis, out_of_basis
 from .calls import (
     INDICES,
-    Keys,
     Requests,
     Token,
     check,
-    checked_inputs,
+    checked_call,
     checked_pool,
     checked_vector,
     count_requests,
@@ -28,7 +29,7 @@ from .calls import (
 from .layout import Layout
 from .spec import Spec
 
-_ALL, _UNIT_KEYS = Requests(), Keys()
+_ALL = Requests()
 
 
 def pack(state: Tensor, layout: Layout, backend: str) -> Tensor:
@@ -49,17 +50,17 @@ def unpack(pages: Tensor, layout: Layout, backend: str, requests: Requests = _AL
 
 
 def decode(
-    pages: Tensor, token: Token, layout: Layout, backend: str, requests: Requests = _ALL, keys: Keys = _UNIT_KEYS
+    pages: Tensor, token: Token, layout: Layout, backend: str, requests: Requests = _ALL, unit_keys: bool = True
 ) -> Tensor:
     """Take each request through its tokens. An update joins the window, or if that is full is rounded in with it."""
-    return torch.ops.hf_stepquant.decode(*_common(pages, layout, backend, requests), *token, *keys)
+    return _call("decode", pages, token, layout, backend, requests, unit_keys)
 
 
 def verify(
-    pages: Tensor, token: Token, layout: Layout, backend: str, requests: Requests = _ALL, keys: Keys = _UNIT_KEYS
+    pages: Tensor, token: Token, layout: Layout, backend: str, requests: Requests = _ALL, unit_keys: bool = True
 ) -> tuple[Tensor, Tensor]:
     """The outputs of `decode`, and uint8 `[T, Hv, bytes]` records of its updates. The pages stay as they are."""
-    return torch.ops.hf_stepquant.verify(*_common(pages, layout, backend, requests), *token, *keys)
+    return _call("verify", pages, token, layout, backend, requests, unit_keys)
 
 
 def commit(
@@ -78,17 +79,25 @@ def commit(
 
 
 def prefill(
-    pages: Tensor, token: Token, layout: Layout, backend: str, requests: Requests = _ALL, keys: Keys = _UNIT_KEYS
+    pages: Tensor, token: Token, layout: Layout, backend: str, requests: Requests = _ALL, unit_keys: bool = True
 ) -> Tensor:
     """Take each request through its tokens in FP32, and round only the state that it ends with.
 
     The Triton backend has no such kernel: on a GPU, a chunk kernel between `unpack` and `pack_into` is the way.
     """
-    return torch.ops.hf_stepquant.prefill(*_common(pages, layout, backend, requests), *token, *keys)
+    return _call("prefill", pages, token, layout, backend, requests, unit_keys)
 
 
 def _common(pages: Tensor, layout: Layout, backend: str, requests: Requests) -> tuple[Any, ...]:
     return pages, backend, layout.spec.text, layout.rows, layout.levels, layout.heads, layout.basis, *requests
+
+
+def _call(name: str, pages: Tensor, token: Token, layout: Layout, backend: str, *rest: Any) -> Any:
+    """torch's dispatcher takes longer than a small step, so an eager call on real tensors goes round it."""
+    if torch.compiler.is_compiling() or backend == "reference" or type(pages) is not Tensor:
+        requests, unit_keys = rest
+        return getattr(torch.ops.hf_stepquant, name)(*_common(pages, layout, backend, requests), *token, unit_keys)
+    return _through_tokens(name, load_backend(backend), pages, token, layout, *rest)
 
 
 def _state_shape(pages: Tensor, layout: Layout, requests: Requests) -> tuple[int, ...]:
@@ -111,8 +120,8 @@ def _new_state(pages: Tensor, layout: Layout, requests: Requests) -> Tensor:
 
 
 def _new_output(pages: Tensor, layout: Layout, requests: Requests, query: Tensor, *_: Any) -> Tensor:
-    allocate = query.new_empty if _serves_all(requests) else query.new_zeros
-    return allocate(query.shape[0], layout.spec.geometry.value_heads, layout.spec.geometry.value_dim)
+    allocate, geometry = query.new_empty if _serves_all(requests) else query.new_zeros, layout.spec.geometry
+    return allocate((query.shape[0], geometry.value_heads, geometry.value_dim))
 
 
 def _new_drafts(pages: Tensor, layout: Layout, requests: Requests, query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -138,21 +147,19 @@ def _commit(
     kernels.commit(pool, records.contiguous(), checked_vector("accepted", accepted, pool.size, INDICES, layout))
 
 
-def _through_tokens(name: str, allocate: Callable[..., Any]) -> Callable[..., Any]:
-    def run(kernels: ModuleType, pages: Tensor, layout: Layout, requests: Requests, *inputs: Any) -> Any:
-        token, keys = checked_inputs(Token(*inputs[:-2]), Keys(*inputs[-2:]), layout)
-        pool = checked_pool(pages, layout, requests, len(token.query))
-        results = allocate(pages, layout, requests, *token)
-        if layout.basis is not None:
-            if keys.written is not None:
-                raise ValueError("A layout with a basis derives the written keys itself.")
-            if not getattr(kernels, "CHANGES_KEYS", False):
-                query, key, written = change_keys(token.query, token.key, keys.normalize, layout.basis)
-                token, keys = Token(query, key, *token[2:]), Keys(False, written)
-        getattr(kernels, name)(pool, token, keys, *(results if isinstance(results, tuple) else (results,)))
+def _through_tokens(
+    name: str, kernels: ModuleType, pages: Tensor, token: Token, layout: Layout, requests: Requests, unit_keys: bool
+) -> Any:
+    pool, token = checked_call(pages, token, layout, requests)
+    if name == "verify":
+        kernels.verify(pool, token, unit_keys, *(results := _new_drafts(pages, layout, requests, token.query)))
         return results
+    getattr(kernels, name)(pool, token, unit_keys, output := _new_output(pages, layout, requests, token.query))
+    return output
 
-    return run
+
+def _with_token(name: str, kernels: ModuleType, pages: Tensor, layout: Layout, requests: Requests, *inputs: Any) -> Any:
+    return _through_tokens(name, kernels, pages, Token(*inputs[:-1]), layout, requests, inputs[-1])
 
 
 def _register(name: str, schema: str, run: Callable[..., Any], allocate: Callable[..., Any]) -> None:
@@ -175,10 +182,10 @@ def _register(name: str, schema: str, run: Callable[..., Any], allocate: Callabl
 _LAYOUT = "str backend, str spec, Tensor rows, Tensor levels, Tensor heads, Tensor? basis"
 _REQUESTS = "Tensor? slots, Tensor? starts, Tensor? fresh, int padding"
 _READ, _WRITE = (f"{pages} pages, {_LAYOUT}, {_REQUESTS}" for pages in ("Tensor", "Tensor(a!)"))
-_INPUTS = ", ".join(f"Tensor {name}" for name in Token._fields) + ", bool normalize, Tensor? written"
+_INPUTS = ", ".join(f"Tensor {name}" for name in Token._fields) + ", bool unit_keys"
 _register("pack", f"({_WRITE}, Tensor state) -> ()", _pack, lambda *_: None)
 _register("unpack", f"({_READ}) -> Tensor", _unpack, _new_state)
-_register("decode", f"({_WRITE}, {_INPUTS}) -> Tensor", _through_tokens("decode", _new_output), _new_output)
-_register("verify", f"({_READ}, {_INPUTS}) -> (Tensor, Tensor)", _through_tokens("verify", _new_drafts), _new_drafts)
+_register("decode", f"({_WRITE}, {_INPUTS}) -> Tensor", partial(_with_token, "decode"), _new_output)
+_register("verify", f"({_READ}, {_INPUTS}) -> (Tensor, Tensor)", partial(_with_token, "verify"), _new_drafts)
 _register("commit", f"({_WRITE}, Tensor records, Tensor? accepted) -> ()", _commit, lambda *_: None)
-_register("prefill", f"({_WRITE}, {_INPUTS}) -> Tensor", _through_tokens("prefill", _new_output), _new_output)
+_register("prefill", f"({_WRITE}, {_INPUTS}) -> Tensor", partial(_with_token, "prefill"), _new_output)

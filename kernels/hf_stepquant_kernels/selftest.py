@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import ops
-from .calls import Keys, Token
+from .calls import Token
 from .geometry import Geometry
 from .layout import PIVOT, WIDTHS, Layout, build_layout, widths_of
 from .reference.page import load_records, read_fit
@@ -120,19 +120,18 @@ def check_against_reference(
     dtype: torch.dtype = torch.float32,
     batch: int = 1,
     change: Callable[[Token], Token] = lambda token: token,
-    keys: Keys | None = None,
+    unit_keys: bool = True,
 ) -> None:
     """Run every operation from identical pages, through one window and into the next. Raises an AssertionError."""
-    there, state, keys = layout.to(device), make_state(geometry, batch), keys or Keys()
-    their_keys = keys if keys.written is None else keys._replace(written=keys.written.to(device))
+    there, state = layout.to(device), make_state(geometry, batch)
     pages, tolerance = ops.pack(state, layout, "reference"), READ_TOLERANCE.get(backend, FP32_TOLERANCE)
     compare_rounding(ops.pack(state.to(device), there, backend), pages, layout)
 
     for _ in range(layout.spec.window + 1):
         token = change(make_token(geometry, batch, dtype))
         theirs = pages.to(device, copy=True)
-        output, records = ops.verify(theirs, moved(token, device), there, backend, keys=their_keys)
-        expected, expected_records = ops.verify(pages, token, layout, "reference", keys=keys)
+        output, records = ops.verify(theirs, moved(token, device), there, backend, unit_keys=unit_keys)
+        expected, expected_records = ops.verify(pages, token, layout, "reference", unit_keys=unit_keys)
         # Triton's interpreter truncates to BF16 where a GPU rounds, so allow a whole step of the output's type.
         require_below("the output's error", relative_error(output, expected), max(tolerance, torch.finfo(dtype).eps))
         require_identical(theirs, pages)

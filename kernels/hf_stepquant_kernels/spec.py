@@ -55,6 +55,9 @@ class Spec:
         fields = {name: value for name, value in dataclasses.asdict(self).items() if name != "text"}
         object.__setattr__(self, "text", json.dumps(fields))
 
+    def __hash__(self) -> int:
+        return hash(self.text)
+
     @staticmethod
     @functools.cache
     def parse(text: str) -> "Spec":

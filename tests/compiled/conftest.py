@@ -4,15 +4,18 @@ import pytest
 import torch
 import triton
 
+from hf_stepquant_kernels.triton import checking
+
 from ..ptx import on_ptx
 
 ARCHITECTURES = ("80", "89", "90", "120")
 
 
 @pytest.fixture
-def gpu(request):
+def gpu(request, monkeypatch):
     """The device for the test's tensors. A test's parameter picks an architecture, and each Triton takes another."""
     assert not triton.knobs.runtime.interpret, "Run these tests with scripts/run test-compiled."
+    monkeypatch.setattr(checking, "_findings", {})  # Each architecture is a device of its own.
     if torch.cuda.is_available():
         yield "cuda"
         return

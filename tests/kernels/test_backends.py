@@ -6,7 +6,7 @@ import torch
 import hf_stepquant_kernels as kernels
 from hf_stepquant.plan import StateShape
 from hf_stepquant.seam import stock_step
-from hf_stepquant_kernels import PIVOT, WIDTHS, Geometry, Keys
+from hf_stepquant_kernels import PIVOT, WIDTHS, Geometry
 from hf_stepquant_kernels.dense import dense_step
 from hf_stepquant_kernels.layout import widths_of
 from hf_stepquant_kernels.selftest import (
@@ -75,11 +75,9 @@ def test_quiet_and_forgetful_heads(backend, gate, window, log_decay, beta):
 
 @compiled
 @both_gates
-@pytest.mark.parametrize("written", [False, True])
-def test_keys_as_they_come_and_another_key_to_write_with(backend, gate, written):
+def test_keys_as_they_come(backend, gate):
     geometry = Geometry(gate, 2, 1, 16, 64)
-    keys = Keys(normalize=False, written=0.2 * torch.randn(1, 1, 16) if written else None)
-    check(backend, geometry, make_layout(geometry, "readout", window=2), keys=keys)
+    check(backend, geometry, make_layout(geometry, "readout", window=2), unit_keys=False)
 
 
 @compiled
@@ -108,7 +106,7 @@ def test_the_cpu_changes_the_basis_of_keys_as_torch_does(key_dim, tokens, repeat
     token = make_token(geometry, tokens)._replace(query=query, key=key.to(dtype))  # The output takes the query's dtype.
     pages = kernels.pack(make_state(geometry, 1), layout, "reference")
     outputs = (
-        kernels.prefill(pages.clone(), token, layout, name, keys=Keys(normalize)) for name in ("cpu", "reference")
+        kernels.prefill(pages.clone(), token, layout, name, unit_keys=normalize) for name in ("cpu", "reference")
     )
     assert relative_error(*outputs) < FP32_TOLERANCE
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import hf_stepquant_kernels as kernels
-from hf_stepquant_kernels import Geometry, Keys, Requests, backends
+from hf_stepquant_kernels import Geometry, Requests, backends
 from hf_stepquant_kernels.selftest import make_layout, make_state, make_token
 
 GEOMETRY = Geometry("gdn", 4, 2, 16, 24)
@@ -23,7 +23,7 @@ def test_operators_match_their_schemas_and_shape_functions(layout, backend, name
     requests = Requests(torch.tensor([2, 0]), torch.tensor([0, 2, 3]), torch.tensor([False, True]))
     records = kernels.verify(pages, token, layout, backend, requests)[1]
     others = {"pack": [make_state(GEOMETRY)], "unpack": [], "commit": [records, torch.tensor([1, 1])]}
-    arguments = pages, backend, layout.spec.text, *layout[1:], *requests, *others.get(name, [*token, True, None])
+    arguments = pages, backend, layout.spec.text, *layout[1:], *requests, *others.get(name, [*token, True])
     results = torch.library.opcheck(getattr(torch.ops.hf_stepquant, name).default, arguments)
     assert set(results.values()) == {"SUCCESS"}
 
@@ -31,6 +31,7 @@ def test_operators_match_their_schemas_and_shape_functions(layout, backend, name
 def test_tensors_that_kernels_would_overrun_are_refused(layout):
     pages, token, two = kernels.pack(make_state(GEOMETRY), layout, "cpu"), make_token(GEOMETRY), torch.arange(2)
     call = {"pages": pages, "token": token, "layout": layout, "backend": "cpu"}
+    kernels.decode(**call)  # A call that has passed must not let the others through.
     for changes, message in [
         ({"pages": pages[:, :-4]}, "needs pages of shape"),
         ({"pages": pages[:1].expand(2, -1)}, "overlap no other"),
@@ -39,7 +40,6 @@ def test_tensors_that_kernels_would_overrun_are_refused(layout):
         ({"token": token._replace(key=token.key[:1])}, "needs key of shape"),
         ({"token": token._replace(value=token.value[..., :8])}, "needs value of shape"),
         ({"token": token._replace(beta=token.beta.double())}, "needs beta of shape"),
-        ({"keys": Keys(written=token.key[..., :8])}, "needs written keys of shape"),
         ({"requests": Requests(two.float())}, "needs slots of shape"),
         ({"requests": Requests(two, starts=two)}, "needs starts of shape"),
         ({"requests": Requests(fresh=two[:1] > 0)}, "needs fresh of shape"),
@@ -55,6 +55,7 @@ def test_tensors_that_kernels_would_overrun_are_refused(layout):
 
 def test_auto_says_once_why_it_falls_back(caplog):
     backends.choose_backend.cache_clear()
+    backends.fall_back.cache_clear()
     with caplog.at_level(logging.WARNING, "hf_stepquant"):
         chosen = [kernels.choose_backend("auto", torch.device(name)) for name in ("cpu", "meta", "meta")]
     assert chosen == ["cpu", "reference", "reference"]

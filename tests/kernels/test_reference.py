@@ -7,7 +7,7 @@ import torch
 import hf_stepquant_kernels as kernels
 from hf_stepquant.plan import StateShape
 from hf_stepquant.seam import stock_step
-from hf_stepquant_kernels import PIVOT, Geometry, Keys
+from hf_stepquant_kernels import PIVOT, Geometry
 from hf_stepquant_kernels.reference.page import load_records, read_fit
 from hf_stepquant_kernels.reference.recurrence import rotate
 from hf_stepquant_kernels.selftest import make_layout, make_state, make_token, relative_error
@@ -150,16 +150,3 @@ def test_a_row_of_0_bits_is_dropped_and_one_of_12_is_16_times_as_exact_as_one_of
     dropped, narrow, wide = (relative_error(stored[:, :, row::3], state[:, :, row::3]) for row in range(3))
     assert dropped == 1
     assert 10 < narrow / wide < 17  # The FP16 row scale takes a little.
-
-
-def test_written_keys_hold_a_gdn_state_in_another_basis():
-    geometry, basis = Geometry("gdn", 1, 1, 16, 32), torch.eye(16) + 0.1 * torch.randn(16, 16)
-    layout, state = make_layout(geometry, "readout", widths=[12]), make_state(geometry, 1)
-    pages = kernels.pack(basis @ state, layout, "reference")
-    for _ in range(4):
-        token = make_token(geometry, 1)
-        expected = stock_step(StateShape(FAMILY["gdn"], (0,), geometry))(state, token)
-        query, key = kernels.normalize(token.query), kernels.normalize(token.key)
-        changed = token._replace(query=query @ basis.inverse(), key=key @ basis.inverse())
-        output = kernels.decode(pages, changed, layout, "reference", keys=Keys(False, written=key @ basis.T))
-        assert relative_error(output, expected) < 0.02  # int8 updates

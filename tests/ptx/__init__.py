@@ -9,7 +9,7 @@ Nothing here knows about time, and ptxas, which turns PTX into machine code, is 
 NotImplementedError.
 """
 
-from .driver import AbsentGpu, Launch, Report, on_ptx
+from .driver import Report, on_ptx, only_compiling
 from .memory import Fault
 
-__all__ = ["AbsentGpu", "Fault", "Launch", "Report", "on_ptx"]
+__all__ = ["Fault", "Report", "on_ptx", "only_compiling"]

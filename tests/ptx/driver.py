@@ -8,12 +8,14 @@ import struct
 from typing import Any, NamedTuple
 from unittest import mock
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 from hf_stepquant_kernels.backends import load_backend
+from hf_stepquant_kernels.triton import checking
 
 from .machine import Machine
 from .parsing import parse
@@ -36,7 +38,7 @@ class Report:
     launches: list = dataclasses.field(default_factory=list)
 
 
-class AbsentGpu:
+class _AbsentGpu:
     """A driver that can only name its target, such as "90" for sm_90, or "gfx90a"."""
 
     def __init__(self, architecture):
@@ -83,14 +85,30 @@ def _launch(report, kernel, *launcher_arguments):
     report.launches.append(Launch(kernel, machine.issued, machine.waits))
 
 
+def _note(report, kernel, *launcher_arguments):
+    nothing = np.zeros(np.prod(launcher_arguments[:3]) * kernel.metadata.num_warps)
+    report.launches.append(Launch(kernel, nothing, nothing))
+
+
 @contextlib.contextmanager
-def on_ptx(architecture):
-    """Yields a `Report`. TRITON_INTERPRET must not have been 1 when the kernels were imported."""
+def _launching_by(launch, architecture):
     report = Report()
-    triton.runtime.driver.set_active(AbsentGpu(architecture))
+    triton.runtime.driver.set_active(_AbsentGpu(architecture))
     with (
         mock.patch.object(CompiledKernel, "_init_handles", lambda _: None),
-        mock.patch.object(CompiledKernel, "run", property(lambda kernel: functools.partial(_launch, report, kernel))),
+        mock.patch.object(CompiledKernel, "run", property(lambda kernel: functools.partial(launch, report, kernel))),
         mock.patch.object(load_backend("triton"), "obstacle", lambda _: None),
     ):
+        yield report
+
+
+def on_ptx(architecture):
+    """A context that gives a `Report`. TRITON_INTERPRET must not have been 1 when the kernels were imported."""
+    return _launching_by(_launch, architecture)
+
+
+@contextlib.contextmanager
+def only_compiling(architecture):
+    """The same, but no kernel runs, and so none is checked on its first use."""
+    with _launching_by(_note, architecture) as report, mock.patch.object(checking, "_finding_of", lambda *_: None):
         yield report

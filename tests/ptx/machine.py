@@ -1,45 +1,75 @@
-"""Running one launch: all its threads at once, and of those that have diverged, the ones furthest behind first."""
+"""Running a launch: many threads at once, and of those that have diverged, the ones furthest behind first."""
 
 import functools
-import itertools
 
 import numpy as np
 
 from . import arithmetic, warp
 from .memory import Fault, Memory
-from .parsing import SIZES, TYPES, listed
+from .parsing import SIZES, TYPES, UNSIGNED, listed
 from .registers import Registers
 
 _ON_REGISTERS = {name[3:]: f for module in (arithmetic, warp) for name, f in vars(module).items() if name[:3] == "do_"}
 
 
+# More at once would not fit the CPU's caches.
+_MOST_THREADS = 2**14
+
+
 class Machine:
-    """Attributes:
-    issued: For each warp, its instructions.
-    waits: For each warp, its trips to global memory that cannot overlap, if every load goes as early as its address
-        and the last branch allow.
+    """Runs one launch, and counts for each warp the instructions that it `issued` and its `waits`.
+
+    A wait is a trip to global memory that cannot overlap another, if every load goes as early as its address and the
+    last branch allow.
     """
 
     def __init__(self, program, arguments, tensors, grid, metadata):
-        self.code, self.labels, self.block = program.code, program.labels, 32 * metadata.num_warps
+        self.program, self.code, self.labels = program, program.code, program.labels
+        self.grid, self.block = grid, 32 * metadata.num_warps
         # The last parameters are for scratch memory, which no kernel here uses.
-        self.arguments = dict(zip(program.parameters, itertools.chain(arguments, itertools.repeat(0)), strict=False))
-        threads = self.block * int(np.prod(grid))
-        thread, self.registers = np.arange(threads), Registers(threads)
-        self.memory, self.lane = Memory(tensors, threads, self.block, metadata.shared), thread % 32
-        special = {"%tid.x": thread % self.block, "%laneid": self.lane, "global_smem": 0 * thread}
-        for axis, size, index in zip("xyz", grid, np.unravel_index(thread // self.block, grid, order="F"), strict=True):
-            special |= {f"%ctaid.{axis}": index, f"%nctaid.{axis}": np.full(threads, size)}
+        self.arguments = np.zeros(len(program.parameters), np.uint64)
+        self.arguments[: len(arguments)] = [argument % 2**64 for argument in arguments]
+        self.memory = Memory(tensors, self.block, metadata.shared)
+        self.issued, self.waits = np.zeros((2, np.prod(grid) * metadata.num_warps), np.int64)
+
+    def run(self, counts_waits):
+        ids = np.arange(32 * len(self.issued))
+        for first in range(0, len(ids), _MOST_THREADS):
+            self._start(ids[first : first + _MOST_THREADS])
+            self._run(counts_waits)
+
+    @property
+    def lane(self):
+        return self.memory.ids % 32
+
+    def _start(self, ids):
+        self.registers, self._depths = Registers(len(ids)), {}
+        self.memory.start(ids)
+        special = {"%tid.x": ids % self.block, "%laneid": self.lane, "global_smem": 0 * ids}
+        places = np.unravel_index(ids // self.block, self.grid, order="F")
+        for axis, size, index in zip("xyz", self.grid, places, strict=True):
+            special |= {f"%ctaid.{axis}": index, f"%nctaid.{axis}": np.full(len(ids), size)}
+        special |= {name: np.full(len(ids), index) for index, name in enumerate(self.program.parameters)}
         self.registers.values.update({name: value.astype(np.uint32) for name, value in special.items()})
-        self.issued, self.waits, self._waits_at_branch = np.zeros((3, threads // 32), np.int64)
-        self._depths = {}
+        self._waits, self._waits_at_branch = np.zeros((2, len(ids) // 32), np.int64)
+
+    def _keep(self, threads):
+        """Drop the other threads, whose programs have ended."""
+        self.registers.keep(threads)
+        self.memory.keep(threads)
+        warps = threads[::32]
+        self._waits, self._waits_at_branch = self._waits[warps], self._waits_at_branch[warps]
+        self._depths = {name: depth[warps] for name, depth in self._depths.items()}
 
     @np.errstate(all="ignore")
-    def run(self, counts_waits):
+    def _run(self, counts_waits):
         registers, end, joins = self.registers, len(self.code), set(self.labels.values())
         place, parked = np.zeros(registers.n, np.int64), np.zeros(registers.n, bool)
         is_last = np.array([each.name == "ret" and each.guard is None for each in self.code] + [True])
-        while (place < end).any():
+        while (running := (~is_last[place]).reshape(-1, self.block).any(1).repeat(self.block)).any():
+            if running.mean() <= 0.5:
+                self._keep(running)
+                place, parked = place[running], parked[running]
             if not (runnable := (place < end) & ~parked).any():
                 raise Fault(f"threads wait at different barriers, one of them {self.code[place.min()].where}")
             first = at = place[runnable].min()
@@ -71,7 +101,8 @@ class Machine:
                 if at in joins:
                     place[active] = at
                     break
-            self.issued += warps * (at - first)
+            self.issued[self.memory.ids[::32] // 32] += warps * (at - first)
+            self.waits[self.memory.ids[::32] // 32] = self._waits
 
     def _too_early(self, each, active, place):
         """The threads that must wait here for others of their program or warp."""
@@ -80,10 +111,10 @@ class Machine:
 
     def _count_waits(self, each, warps):
         depths = (self._depths[name] for name in each.sources if name in self._depths)
-        depth = functools.reduce(np.maximum, depths, 0 * self.waits)
-        self.waits = np.maximum(self.waits, depth * warps)
+        depth = functools.reduce(np.maximum, depths, 0 * self._waits)
+        self._waits = np.maximum(self._waits, depth * warps)
         if each.name == "bra":
-            self._waits_at_branch = np.where(warps, self.waits, self._waits_at_branch)
+            self._waits_at_branch = np.where(warps, self._waits, self._waits_at_branch)
         elif each.name == "ld" and "global" in each.modifiers:
             depth = np.maximum(depth, self._waits_at_branch) + 1
         for target in each.targets:
@@ -105,8 +136,8 @@ class Machine:
     def _do_ld(self, each):
         registers, kind = self.registers, each.types[0]
         if any(modifier.startswith("param") for modifier in each.modifiers):
-            argument = self.arguments[each.operands[1].strip("[] ")]
-            return registers.put(each.targets[0], registers.get(str(argument), kind))
+            bits = self.arguments[registers.get(each.operands[1].strip("[] "), "u32") % len(self.arguments)]
+            return registers.put(each.targets[0], bits.astype(UNSIGNED[8 * SIZES[kind]]).view(TYPES[kind]))
         values = self._load(each, len(each.targets) * SIZES[kind]).view(TYPES[kind])
         for target, column in zip(each.targets, values.T, strict=True):
             registers.put(target, column)
@@ -145,7 +176,9 @@ class Machine:
         self._access(each, each.operands[0], rows, True, self.registers.mask & (self.lane < 8 * len(sources)))
 
     def _do_prefetch(self, each):
-        pass
+        """A hint to the caches, as the next is."""
+
+    _do_createpolicy = _do_prefetch
 
     def _do_bar(self, each):
         self.memory.barriers[:, int("warp" in each.modifiers) :] += self.registers.mask[:, None]

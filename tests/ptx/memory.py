@@ -33,7 +33,7 @@ class _Region:
 
 
 @numba.njit(cache=True)
-def _access(start, data, history, addresses, waiting, values, access, barriers, block, races):
+def _access(start, data, history, addresses, waiting, values, access, ids, barriers, block, races):
     """Serve the waiting threads whose addresses are in one region, and return the first that still waits, or -1.
 
     Only a byte's last reader is remembered, so this can miss a race, but does not invent one. Storing the value that a
@@ -55,20 +55,21 @@ def _access(start, data, history, addresses, waiting, values, access, barriers, 
                 data[at] = values[thread, at - offset]
             for earlier in range(_WRITE - access, 2):
                 other = history[at, earlier, 0] - 1
-                if other < 0 or other == thread:
+                if other < 0 or other == ids[thread]:
                     continue
-                if other // block != thread // block:
+                if other // block != ids[thread] // block:
                     races[earlier, 0] += 1
-                elif other // 32 != thread // 32:
+                elif other // 32 != ids[thread] // 32:
                     races[earlier, 1] += history[at, earlier, 1] == barriers[thread, 0]
                 else:
                     races[earlier, 2] += history[at, earlier, 2] == barriers[thread, 1]
-            history[at, access, 0] = thread + 1
+            history[at, access, 0] = ids[thread] + 1
             history[at, access, 1], history[at, access, 2] = barriers[thread, 0], barriers[thread, 1]
     return unserved
 
 
 def _live_storages():
+    gc.unfreeze()  # vLLM freezes the objects of its start-up, which hides them.
     for each in gc.get_objects():
         if type(each) in (torch.Tensor, torch.nn.Parameter) and each.is_cpu and torch._C._has_storage(each):
             yield each.untyped_storage()
@@ -78,16 +79,27 @@ class Memory:
     """What one launch can reach.
 
     Attributes:
-        barriers: For each thread, how many barriers it has passed of its whole program, and of any kind.
+        ids: The numbers in the launch of the threads that are running.
+        barriers: For each of them, how many barriers it has passed of its whole program, and of any kind.
     """
 
-    def __init__(self, tensors, threads, block, shared_nbytes):
+    def __init__(self, tensors, block, shared_nbytes):
         storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}
         self.regions = [_Region.of(storage) for storage in storages.values() if storage.nbytes()]
+        self.tables = [region.data[: len(region.data) // 8 * 8].view(np.uint64).copy() for region in self.regions]
         self.block, self.shared_nbytes = block, shared_nbytes
-        self.shared_starts = np.arange(threads) // block * shared_nbytes
-        self.shared = _Region(0, np.full(threads // block * shared_nbytes, 0xFF, np.uint8))
-        self.barriers, self.races = np.zeros((threads, 2), np.int32), collections.Counter()
+        self.races = collections.Counter()
+
+    def start(self, ids):
+        """Give some whole programs their shared memory."""
+        self.ids, self.barriers = ids, np.zeros((len(ids), 2), np.int32)
+        self.shared_starts = np.arange(len(ids)) // self.block * self.shared_nbytes
+        self.shared = _Region(0, np.full(len(ids) // self.block * self.shared_nbytes, 0xFF, np.uint8))
+
+    def keep(self, threads):
+        self.ids, self.barriers, self.shared_starts = (
+            x[threads] for x in (self.ids, self.barriers, self.shared_starts)
+        )
 
     def _region_at(self, address, nbytes):
         for region in self.regions:
@@ -101,9 +113,8 @@ class Memory:
         return None
 
     def _was_told_of(self, storage):
-        """Whether an argument holds an address in the storage. If none does, the kernel has strayed there."""
-        tables = (region.data[: len(region.data) // 8 * 8].view(np.uint64) for region in self.regions)
-        return any((table - np.uint64(storage.data_ptr()) < storage.nbytes()).any() for table in tables)
+        """Whether an argument held an address in the storage. If none did, the kernel has strayed there."""
+        return any((table - np.uint64(storage.data_ptr()) < storage.nbytes()).any() for table in self.tables)
 
     def access(self, instruction, is_shared, addresses, threads, values, is_write):
         """Move `[threads, bytes]` values to or from the addresses of the chosen threads."""
@@ -119,7 +130,7 @@ class Memory:
             region = self.shared if is_shared else self._region_at(int(addresses[thread]), nbytes)
             if region is None:
                 raise Fault(f"out of bounds at {instruction.where}: {instruction.text}")
-            request = addresses, waiting, values, int(is_write), self.barriers, self.block, races
+            request = addresses, waiting, values, int(is_write), self.ids, self.barriers, self.block, races
             thread = _access(region.start, region.data, region.history, *request)
         for earlier, scope in zip(*races.nonzero(), strict=True):
             space = "shared" if is_shared else "global"

@@ -22,14 +22,15 @@ def _width_of(name):
 
 
 class Registers:
-    """Attributes:
-    mask: The threads that the current instruction is for.
-    is_masked: Whether any thread that is still running is outside the mask.
-    """
+    """`mask` has the threads of the current instruction, and `is_masked` says that others are still running."""
 
     def __init__(self, threads):
         self.n, self.values, self.literals = threads, {}, {}
         self.mask, self.is_masked = np.ones(threads, bool), False
+
+    def keep(self, threads):
+        self.values, self.literals = {name: value[threads] for name, value in self.values.items()}, {}
+        self.n = int(threads.sum())
 
     def _literal(self, text, kind):
         if text[:2].lower() in ("0f", "0d"):

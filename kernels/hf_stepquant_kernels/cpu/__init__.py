@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from ..calls import Keys, Pool, Token
+from ..calls import Pool, Token
 from .driver import count_threads, launch
 from .job import (
     COMMIT,
@@ -27,9 +27,6 @@ from .job import (
 )
 from .work import work_memory
 from .worker import run_shares
-
-# The kernels change keys to a layout's basis themselves.
-CHANGES_KEYS = True
 
 
 def obstacle(device: torch.device) -> str | None:
@@ -72,11 +69,11 @@ def _run(
 
 
 def _run_tokens(
-    operation: int, pool: Pool, token: Token, keys: Keys, output: Tensor, records: Tensor | None = None
+    operation: int, pool: Pool, token: Token, unit_keys: bool, output: Tensor, records: Tensor | None = None
 ) -> None:
     heads = pool.layout.spec.geometry.value_heads
-    operands = Operands(*[operand(tensor, heads) for tensor in (*token, keys.written, output)])
-    _run(operation, pool, output.shape[0], operands, keys.normalize, records=records)
+    operands = Operands(*[operand(tensor, heads) for tensor in (*token, output)])
+    _run(operation, pool, output.shape[0], operands, unit_keys, records=records)
 
 
 def pack(pool: Pool, state: Tensor) -> None:

@@ -77,7 +77,6 @@ class Operands(NamedTuple):
     value: Operand
     log_decay: Operand
     beta: Operand
-    written: Operand
     output: Operand
 
 
@@ -131,9 +130,7 @@ def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def operand(tensor: Tensor | None, value_heads: int) -> Operand:
-    if tensor is None:
-        return Operand()
+def operand(tensor: Tensor, value_heads: int) -> Operand:
     size, strides = tensor.element_size(), tensor.stride()
     sharers = value_heads // tensor.shape[1]
     return Operand(tensor.data_ptr(), DTYPES[tensor.dtype], strides[0] * size, strides[1] * size, sharers)

@@ -116,7 +116,7 @@ def forget_keys(work: Work) -> None:
 @inlined
 def load_keys(job: Job, work: Work, token: int, index: int) -> None:
     """Fill `work.probes` with the key that reads and the scaled query, and `work.key` with the key that writes."""
-    key_dim, written = job.sizes.key_dim, job.operands.written
+    key_dim = job.sizes.key_dim
     if job.tables.basis:
         head, held = index // job.sizes.sharers, _held(work)
         if head != held[_HEAD] or not 0 <= token - held[_FIRST] < held[_COUNT]:
@@ -125,7 +125,4 @@ def load_keys(job: Job, work: Work, token: int, index: int) -> None:
             scale(target, row(work.changed, part * held[_COUNT] + token - held[_FIRST]), 1.0, key_dim)
     else:
         _load_both(job, row(work.probes, 1), work.probes, token, index)
-        if written.address:
-            read_operand(work.key, written, token, index, key_dim)
-        else:
-            scale(work.key, work.probes, 1.0, key_dim)
+        scale(work.key, work.probes, 1.0, key_dim)

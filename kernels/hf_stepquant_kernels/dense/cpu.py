@@ -138,6 +138,6 @@ def run(state: Tensor, token: Token, output: Tensor) -> None:
         Pages(state.data_ptr(), state.stride(0) * state.element_size(), batch),
         Batch(batch, batch),
         Task(dtype, threads, work_memory(threads).data_ptr(), normalize=True),
-        Operands(*[operand(tensor, heads) for tensor in (*token, None, output)]),
+        Operands(*[operand(tensor, heads) for tensor in (*token, output)]),
     )
     launch(_dense_shares, job)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..calls import Keys, Pool, Token
+from ..calls import Pool, Token
 from .page import load_records, store_records
 from .recurrence import absorb, advance, dense_state, read, write_state
 
@@ -48,10 +48,8 @@ def _put_back(pool: Pool, served: _Served) -> None:
     pool.pages[served.slots, : pool.layout.spec.page_nbytes] = served.pages
 
 
-def _select(token: Token, keys: Keys, index: Tensor) -> tuple[Token, Keys]:
-    return Token(*(x[index] for x in token)), keys._replace(
-        written=None if keys.written is None else keys.written[index]
-    )
+def _select(token: Token, index: Tensor) -> Token:
+    return Token(*(x[index] for x in token))
 
 
 def obstacle(device: torch.device) -> str | None:
@@ -70,11 +68,11 @@ def unpack(pool: Pool, state: Tensor) -> None:
     state[served.numbers] = dense_state(served.pages, pool.layout)
 
 
-def _step_copies(pool: Pool, token: Token, keys: Keys, output: Tensor, records: Tensor | None) -> _Served:
+def _step_copies(pool: Pool, token: Token, unit_keys: bool, output: Tensor, records: Tensor | None) -> _Served:
     served = _served(pool, len(output))
     for active, index in served.turns():
         pages = served.pages[active]
-        result, update = read(pages, *_select(token, keys, index), pool.layout)
+        result, update = read(pages, _select(token, index), unit_keys, pool.layout)
         output[index] = result.to(output.dtype)
         if records is not None:
             records[index] = store_records(update, pool.layout.spec)
@@ -83,12 +81,12 @@ def _step_copies(pool: Pool, token: Token, keys: Keys, output: Tensor, records: 
     return served
 
 
-def decode(pool: Pool, token: Token, keys: Keys, output: Tensor) -> None:
-    _put_back(pool, _step_copies(pool, token, keys, output, None))
+def decode(pool: Pool, token: Token, unit_keys: bool, output: Tensor) -> None:
+    _put_back(pool, _step_copies(pool, token, unit_keys, output, None))
 
 
-def verify(pool: Pool, token: Token, keys: Keys, output: Tensor, records: Tensor) -> None:
-    _step_copies(pool, token, keys, output, records)
+def verify(pool: Pool, token: Token, unit_keys: bool, output: Tensor, records: Tensor) -> None:
+    _step_copies(pool, token, unit_keys, output, records)
 
 
 def commit(pool: Pool, records: Tensor, accepted: Tensor | None) -> None:
@@ -102,11 +100,11 @@ def commit(pool: Pool, records: Tensor, accepted: Tensor | None) -> None:
     _put_back(pool, served)
 
 
-def prefill(pool: Pool, token: Token, keys: Keys, output: Tensor) -> None:
+def prefill(pool: Pool, token: Token, unit_keys: bool, output: Tensor) -> None:
     served = _served(pool, len(output))
     state = dense_state(served.pages, pool.layout)
     for active, index in served.turns():
-        result, state[active], _ = advance(state[active], *_select(token, keys, index))
+        result, state[active], _ = advance(state[active], _select(token, index), unit_keys, pool.layout.basis)
         output[index] = result.to(output.dtype)
     changed = served.lengths > 0
     pages = served.pages[changed]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..calls import Keys, Token
+from ..calls import Token
 from ..layout import Layout
 from ..numerics import NORM_EPS
 from ..spec import GROUP, Spec
@@ -42,11 +42,20 @@ def dense_state(pages: Tensor, layout: Layout) -> Tensor:
     return rotate(_held(pages, read_fit(pages, layout), layout), layout.spec)
 
 
-def advance(state: Tensor, token: Token, keys: Keys) -> tuple[Tensor, Tensor, Update]:
-    """The recurrence on a dense state: the output, the new state, and the update in FP32."""
+def _keys_of(token: Token, unit_keys: bool, basis: Tensor | None) -> tuple[Tensor, ...]:
+    """The query, the key that reads the state, and the key that writes to it."""
+    query, key = (normalize(x) if unit_keys else x.float() for x in (token.query, token.key))
+    if basis is None:
+        return query, key, key
+    query, key = (x[:, :: x.shape[1] // basis.shape[1], :, None] for x in (query, key))
+    # Not a matrix product, whose sums would depend on the other tokens in the call.
+    return (query * basis[1]).sum(-2), (key * basis[1]).sum(-2), (key * basis[0]).sum(-2)
+
+
+def advance(state: Tensor, token: Token, unit_keys: bool, basis: Tensor | None) -> tuple[Tensor, Tensor, Update]:
+    """The recurrence on a dense state in that basis: the output, the new state, and the update in FP32."""
     heads, key_dim = state.shape[1:3]
-    query, key = (normalize(x) if keys.normalize else x.float() for x in (token.query, token.key))
-    written = key if keys.written is None else keys.written.float()
+    query, key, written = _keys_of(token, unit_keys, basis)
     query, key, written = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (query, key, written))
     decay = token.log_decay.float().exp().view(len(state), heads, -1)
     state = state * decay[..., None]
@@ -56,10 +65,10 @@ def advance(state: Tensor, token: Token, keys: Keys) -> tuple[Tensor, Tensor, Up
     return output, state, Update(written, update, decay, torch.ones_like(update[..., :1]))
 
 
-def read(pages: Tensor, token: Token, keys: Keys, layout: Layout) -> tuple[Tensor, Update]:
+def read(pages: Tensor, token: Token, unit_keys: bool, layout: Layout) -> tuple[Tensor, Update]:
     """The token's output, and its update as the page will take it."""
     spec, state = layout.spec, _held(pages, read_fit(pages, layout), layout)
-    output, _, update = advance(state, token._replace(value=rotate(token.value.float(), spec)), keys)
+    output, _, update = advance(state, token._replace(value=rotate(token.value.float(), spec)), unit_keys, layout.basis)
     if spec.window > 1:
         codes, weight = _narrow(update.update, spec)
         update = Update(update.key.half(), codes, update.decay, weight)

@@ -1,21 +1,29 @@
-"""What the kernels are compiled for. One compilation serves all the layers of a model, whatever their widths."""
+"""What the kernels are compiled for. One compilation serves layers of any widths, and batches of any size.
+
+Equal constants are one object, so that a launch can look them up by identity.
+"""
 
 import dataclasses
+import functools
 
+import torch
 import triton
 
 from ..spec import GROUP, RecordOffsets, Spec, WindowOffsets
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Format:
     """The members of a `Spec`, and the sizes of tiles. Kernels take it as the constant `F`.
 
     Attributes:
-        BK, BV, BS, BP: The key dim, the value dim, the window and its pending updates, rounded up to powers of two.
+        BK, BV, BS: The key dim, the value dim and the window, rounded up to powers of two.
         BLOCKS: How many blocks of 32 columns BV is.
         ROWS: How many rows a flush holds on chip at a time.
         ALIGN: What the offsets of all scales and planes are multiples of.
+        PAGE_ALIGN: What the addresses of the pages are multiples of.
+        FIT_WARPS: The warps of a flush, pack or unpack. A thread then holds 32 columns of a row, or of two where the
+            window's product needs 16 rows.
     """
 
     H: int
@@ -40,16 +48,44 @@ class Format:
     BK: int
     BV: int
     BS: int
-    BP: int
     BLOCKS: int
     ROWS: int
     ALIGN: int
+    PAGE_ALIGN: int
+    FIT_WARPS: int
 
 
-def format_of(spec: Spec, rows: int) -> Format:
+@dataclasses.dataclass(frozen=True, eq=False)
+class Call:
+    """What a step's inputs are like. Kernels take it as the constant `C`.
+
+    Attributes:
+        DTYPES: Those of the token's members, the output and any gates.
+        SHARERS: How many value heads have one query and key.
+        ALIGNED: Whether every vector of the token and the output starts at a multiple of 16 bytes.
+        BASIS: Whether queries and keys come from `basis_kernel`.
+        GATED, FLOOR, BETA_SCALE: Whether the step applies `Gates`, and their settings.
+    """
+
+    DTYPES: tuple[torch.dtype, ...]
+    SHARERS: int
+    ALIGNED: bool
+    UNIT_KEYS: bool
+    BASIS: bool
+    GATED: bool = False
+    FLOOR: float | None = None
+    BETA_SCALE: float = 1.0
+
+
+call_of, _format = functools.cache(Call), functools.cache(Format)
+
+
+@functools.cache
+def format_of(spec: Spec, is_aligned: bool, packing: bool = False) -> Format:
+    """`is_aligned` says that every page starts at a multiple of 16 bytes."""
     geometry = spec.geometry
     columns = max(triton.next_power_of_2(geometry.value_dim), GROUP)
-    return Format(
+    return _format(
         H=geometry.value_heads,
         K=geometry.key_dim,
         V=geometry.value_dim,
@@ -72,8 +108,9 @@ def format_of(spec: Spec, rows: int) -> Format:
         BK=max(triton.next_power_of_2(geometry.key_dim), 32),
         BV=columns,
         BS=max(triton.next_power_of_2(spec.window), 8),
-        BP=triton.next_power_of_2(max(spec.window - 1, 1)),
         BLOCKS=columns // GROUP,
-        ROWS=rows,
+        ROWS=16 if spec.window > 1 and not packing else 8,
         ALIGN=16 if spec.word_nbytes == 4 else 2,
+        PAGE_ALIGN=16 if is_aligned else 4,
+        FIT_WARPS=max(columns // 128, 1),
     )

@@ -5,7 +5,7 @@ import logging
 import os
 import shutil
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 
 import torch
 import triton
@@ -13,13 +13,12 @@ import triton
 logger = logging.getLogger("hf_stepquant")
 
 PATIENCE_SECONDS = 2.0
-_launched: set[Hashable] = set()
 _announced = threading.Event()
 
 
 def obstacle(device: torch.device) -> str | None:
-    if triton.knobs.runtime.interpret and device.type in ("cpu", "cuda"):
-        return None
+    if triton.knobs.runtime.interpret:  # The interpreter would copy a GPU's tensors, and the kernels keep addresses.
+        return None if device.type == "cpu" else "it needs a CUDA device without TRITON_INTERPRET=1, or the CPU with it"
     if device.type != "cuda":
         return "it needs a CUDA device, or TRITON_INTERPRET=1 in the environment from the start"
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
@@ -38,12 +37,11 @@ def _announce() -> None:
 
 
 @contextlib.contextmanager
-def announcing(variant: Hashable) -> Iterator[None]:
-    """Say so, once, if the first launch of a kernel is slow. Nothing tells beforehand whether it is on disk."""
-    if variant in _launched or _announced.is_set() or triton.knobs.runtime.interpret:
+def announcing() -> Iterator[None]:
+    """Say so, once, if getting a kernel is slow. Nothing tells beforehand whether it is on disk."""
+    if _announced.is_set():
         yield
         return
-    _launched.add(variant)
     timer = threading.Timer(PATIENCE_SECONDS, _announce)
     timer.start()
     try:

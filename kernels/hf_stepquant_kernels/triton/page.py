@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from .. import layout
-from .tiles import load_vector, typed
+from .tiles import aligned_pointer, load_vector, typed
 
 PIVOT, HEAD_FIELDS = tl.constexpr(layout.PIVOT), tl.constexpr(layout.HEAD_FIELDS)
 ROW_TABLES, LEVEL_TABLES = tl.constexpr(len(layout.ROW_FIELDS)), tl.constexpr(len(layout.LEVEL_FIELDS))
@@ -58,13 +58,13 @@ class Record(NamedTuple):
 
 @triton.jit
 def locate_head(p_page: tl.tensor, tables: Tables, i_head: tl.tensor, F: tl.constexpr) -> Head:
-    p_fields = tables.heads + i_head * HEAD_FIELDS
+    p_page, p_fields = aligned_pointer(p_page, F.PAGE_ALIGN), tables.heads + i_head * HEAD_FIELDS
     p_planes: tl.tuple = ()
     for index in tl.static_range(PLANE_COUNT):
         p_planes += (p_page + aligned(tl.load(p_fields + ORIGINS + index), F),)
     return Head(
-        tables.rows + i_head * (ROW_TABLES * F.K),
-        tables.levels + i_head * (LEVEL_TABLES * F.K),
+        aligned_pointer(tables.rows, 16) + i_head * (ROW_TABLES * F.K),
+        aligned_pointer(tables.levels, 16) + i_head * (LEVEL_TABLES * F.K),
         p_fields,
         p_planes,
         typed(p_page + aligned(tl.load(p_fields + SCALES), F), tl.float16),
@@ -77,8 +77,8 @@ def locate_head(p_page: tl.tensor, tables: Tables, i_head: tl.tensor, F: tl.cons
 
 
 @triton.jit
-def locate_record(p_records: tl.tensor, i_token: tl.tensor, i_head: tl.tensor, F: tl.constexpr) -> Record:
-    p_record = p_records + (i_token * F.H + i_head) * F.RECORD.end
+def record_at(p_bytes: tl.tensor, F: tl.constexpr) -> Record:
+    p_record = aligned_pointer(p_bytes, 16)
     return Record(
         typed(p_record, tl.float16 if F.SLOTS > 0 else tl.float32),
         typed(p_record + F.RECORD.update, (tl.float16 if F.HALF_UPDATES else tl.int8) if F.SLOTS > 0 else tl.float32),

@@ -23,7 +23,11 @@ from .page import (
     row_scales,
 )
 from .planes import HALF_BASE, WIDE_BASE, byte_gain, load_codes
-from .tiles import GROUP, concatenate, inverse, largest, load_floats, rotate, to_blocks, within
+from .tiles import GROUP, concatenate, inverse, largest, load_floats, rotate, takes_ptx, to_blocks, within
+
+# Before 3.9, Triton lays out a product's operand that came from int8 for twice the depth that ours has, and so
+# misplaces the window's updates. triton-lang/triton pull request 11691 mended that.
+_MISPLACES_INT8 = tl.constexpr(tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9))
 
 
 class Dense(NamedTuple):
@@ -145,9 +149,9 @@ def open_page(head: Head, record: Record, F: tl.constexpr, b_gain: tl.tensor = N
             b_exact *= b_gain[None, :]
         # The largest update then nearly fills FP16's range.
         unit = tl.maximum(largest(b_weights) * (1.0 if b_gain is None else largest(b_gain)) * (1 / 256), 1e-20)
-        # The sum, of one term, hides that these numbers came from int8. Triton 3.6 to 3.8 would otherwise lay them out
-        # for a product of twice the depth, and misplace the updates (triton-lang/triton pull request 11691).
-        b_exact = tl.sum((b_exact * (b_weights * inverse(unit))[:, None])[:, :, None], 2)
+        b_exact *= (b_weights * inverse(unit))[:, None]
+        if _MISPLACES_INT8 and takes_ptx():  # An opaque copy hides where these numbers came from.
+            b_exact = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [b_exact], tl.float32, is_pure=False, pack=1)
         b_leading = b_exact.to(tl.float16)
         b_parts = tl.join(b_leading, (b_exact - b_leading).to(tl.float16))
         b_parts = tl.permute(tl.reshape(b_parts, (F.BS, F.BLOCKS, GROUP // 2, 2, 2)), (4, 0, 2, 1, 3))

@@ -12,9 +12,21 @@ GROUP = tl.constexpr(spec.GROUP)
 TINY, ROUNDER, HALF_MAX = tl.constexpr(numerics.TINY), tl.constexpr(numerics.ROUNDER), tl.constexpr(numerics.HALF_MAX)
 
 
+@triton.constexpr_function
+def takes_ptx() -> bool:
+    return not triton.knobs.runtime.interpret and tl.target_info.is_cuda()
+
+
 @triton.jit
 def typed(p_bytes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return p_bytes.to(tl.pointer_type(dtype))
+
+
+@triton.jit
+def aligned_pointer(p_values: tl.tensor, NBYTES: tl.constexpr) -> tl.tensor:
+    """A pointer that is a multiple of `NBYTES`, in a form from which the compiler can tell that."""
+    p_aligned = (p_values.to(tl.int64) & -NBYTES).to(p_values.dtype)
+    return tl.multiple_of(p_aligned, (NBYTES,) * max(len(p_values.shape), 1))
 
 
 @triton.jit
@@ -53,9 +65,9 @@ def inverse(b_x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def largest(b_x: tl.tensor) -> tl.tensor:
+def largest(b_x: tl.tensor, AXIS: tl.constexpr = None) -> tl.tensor:
     """The largest size, or a NaN if there is one. Sizes compare as their bits do, and integers reduce in one step."""
-    return tl.max(b_x.to(tl.int32, bitcast=True) & 0x7FFFFFFF).to(tl.float32, bitcast=True)
+    return tl.max(b_x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, AXIS).to(tl.float32, bitcast=True)
 
 
 @triton.jit

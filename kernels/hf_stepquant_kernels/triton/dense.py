@@ -1,0 +1,43 @@
+"""Moving a dense state into pages and out of them."""
+
+import triton.language as tl
+from torch import Tensor
+
+from ..calls import Pool
+from .constants import Format
+from .fit import fit
+from .launching import Kernel
+from .page import Tables, locate_head, tile_at
+from .requests import Maybe, Pages, entry_of, find_page, fresh_of, pages_of, tables_of
+from .source import Dense, dense_slots, load_tile, open_page
+from .tiles import aligned_pointer, rotate
+
+
+@Kernel
+def dense_kernel(
+    pages: Pages, tables: Tables, fresh: Maybe, p_state: tl.tensor, F: tl.constexpr, PACK: tl.constexpr
+) -> None:
+    """Pack or unpack one head. Unpacking leaves the state of a fresh request as it finds it."""
+    i_request, i_head = tl.program_id(0) // F.H, tl.program_id(0) % F.H
+    p_page, served = find_page(pages, i_request)
+    if not PACK:
+        served &= entry_of(fresh, i_request, 0) == 0
+    if served:
+        head = locate_head(p_page, tables, i_head, F)
+        p_values = aligned_pointer(p_state, 16) + tl.program_id(0).to(tl.int64) * (F.K * F.V)
+        if PACK:
+            fit(head, Dense(p_values, 1.0, 1.0), F)
+        else:
+            source = open_page(head, (), F)
+            for first in range(0, F.K, F.ROWS):
+                rows = tile_at(head, first, F)
+                b_state = load_tile(head, source, rows, F) * source.unit
+                if F.ROTATED:
+                    b_state = rotate(b_state)
+                p_rows, m_rows = dense_slots(p_values, rows, F)
+                tl.store(p_rows, b_state, mask=m_rows)
+
+
+def through_dense(pool: Pool, state: Tensor, constants: Format, packing: bool) -> None:
+    arguments = pages_of(pool), tables_of(pool), fresh_of(pool), state, constants, packing
+    dense_kernel(state.device, pool.size * constants.H, constants.FIT_WARPS, *arguments)
