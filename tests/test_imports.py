@@ -13,13 +13,20 @@ ORDER = [
     ["hf_stepquant.seam", "hf_stepquant.data"],
     ["hf_stepquant.calibration"],
     ["hf_stepquant"],
+    ["hf_stepquant_engine"],
     ["hf_stepquant.inspection", "hf_stepquant_vllm"],
     ["hf_stepquant.evaluation", "hf_stepquant.benchmark"],
     ["hf_stepquant.doctor"],
     ["hf_stepquant_cli"],
 ]
 RANKS = {package: rank for rank, packages in enumerate(ORDER) for package in packages}
-FOLDERS = ["hf_stepquant", "kernels/hf_stepquant_kernels", "serving/hf_stepquant_vllm", "scripts/hf_stepquant_cli"]
+FOLDERS = [
+    "hf_stepquant",
+    "kernels/hf_stepquant_kernels",
+    "serving/hf_stepquant_engine",
+    "serving/hf_stepquant_vllm",
+    "scripts/hf_stepquant_cli",
+]
 MODULES = {
     ".".join(path.relative_to((ROOT / folder).parent).with_suffix("").parts).removesuffix(".__init__"): path
     for folder in FOLDERS

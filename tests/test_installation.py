@@ -38,7 +38,13 @@ def test_the_installed_package_runs_the_demo(source, tmp_path, route):
     assert not (site / "kernels").exists()
 
     outside = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site), "HF_HUB_OFFLINE": "1"}}
-    for package in ("hf_stepquant", "hf_stepquant_kernels", "hf_stepquant_vllm", "hf_stepquant_cli"):
+    for package in (
+        "hf_stepquant",
+        "hf_stepquant_kernels",
+        "hf_stepquant_engine",
+        "hf_stepquant_vllm",
+        "hf_stepquant_cli",
+    ):
         code = f"import importlib.util; print(importlib.util.find_spec('{package}').origin)"
         assert run_python("-c", code, **outside).stdout.startswith(str(site))
     report = json.loads(run_python(site / "bin" / "hf-stepquant", "demo", "--json", **outside).stdout)

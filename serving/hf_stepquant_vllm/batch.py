@@ -1,45 +1,70 @@
-"""vLLM's description of a step, as the groups of requests that are treated alike. Nothing here reads the device."""
+"""vLLM's description of a step, as the groups of requests that are treated alike."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
+import torch
 from torch import Tensor
 
+from hf_stepquant_engine import Group, Prompts
 from hf_stepquant_kernels import Requests
 
-from .frame import PADDING
+PADDING = 0  # vLLM's null block, which requests that only pad a batch point at. It must not be written.
 
 
-class Group(NamedTuple):
-    """Requests, and the places of their tokens in the batch.
-
-    Attributes:
-        accepted: How many of each request's last verified tokens stand, if these requests carry drafts.
-        decodes: How many of the requests, from the first, have one generated token each. The rest read prompts.
-        prompts: Those others, with their tokens counted from the first of them.
-    """
-
-    tokens: Tensor | slice
-    requests: Requests
-    accepted: Tensor | None = None
-    decodes: int = 0
-    prompts: Requests | None = None
+def aligned(tensor: Tensor) -> Tensor:
+    """At a multiple of 16 bytes. Triton would compile vLLM's kernels anew for a tensor that is not."""
+    return tensor if tensor.data_ptr() % 16 == 0 else tensor.clone()
 
 
-def groups_of(metadata: Any) -> list[Group]:
+def _vector(column: Tensor) -> Tensor:
+    """With a stride of 1, which vLLM's convolution is compiled for."""
+    return aligned(column) if column.stride(0) == 1 else column.new_empty(len(column)).copy_(column)
+
+
+def groups_of(metadata: Any, most_prompts: int) -> list[Group]:
     """Requests with drafts, and those without. `metadata` is a `GDNAttentionMetadata`."""
     groups, everything, drafting = [], slice(metadata.num_actual_tokens), metadata.num_spec_decodes
     if drafting:
         slots, starts = metadata.spec_state_indices_tensor[:drafting, 0], metadata.spec_query_start_loc[: drafting + 1]
         tokens = metadata.spec_token_indx if metadata.num_prefills else everything
-        requests = Requests(slots.contiguous(), starts, None, PADDING)
-        groups.append(Group(tokens, requests, metadata.num_accepted_tokens[:drafting]))
+        groups.append(
+            Group(tokens, Requests(_vector(slots), starts, None, PADDING), metadata.num_accepted_tokens[:drafting])
+        )
     if metadata.num_prefills:
         decodes, fresh = metadata.num_decodes, ~metadata.has_initial_state
-        slots = metadata.non_spec_state_indices_tensor.contiguous()
+        slots = _vector(metadata.non_spec_state_indices_tensor)
         requests = Requests(slots, metadata.non_spec_query_start_loc, fresh, PADDING)
-        prompts = Requests(slots[decodes:], metadata.prefill_query_start_loc, fresh[decodes:], PADDING)
-        groups.append(Group(metadata.non_spec_token_indx if drafting else everything, requests, None, decodes, prompts))
+        reading = Requests(slots[decodes:], metadata.prefill_query_start_loc, fresh[decodes:], PADDING)
+        prompts = Prompts(slice(decodes, decodes + metadata.num_prefill_tokens), reading).in_pieces(most_prompts)
+        groups.append(
+            Group(metadata.non_spec_token_indx if drafting else everything, requests, None, decodes, (*prompts,))
+        )
     elif metadata.num_decodes:  # A captured graph covers the padding too.
-        slots = metadata.non_spec_state_indices_tensor[everything].contiguous()
+        slots = _vector(metadata.non_spec_state_indices_tensor[everything])
         groups.append(Group(slice(len(slots)), Requests(slots, padding=PADDING), None, len(slots)))
+    return groups
+
+
+def rehearsals(drafts: int, many: int, device: torch.device) -> list[Group]:
+    """Groups of padding that between them take every compiled kernel that a real step can.
+
+    Triton compiles vLLM's kernels apart for a size of 1, for a multiple of 16, and for any other. Ours are compiled for
+    few requests and for `many`.
+    """
+
+    def requests(count: int, length: int) -> Requests:
+        starts = length * torch.arange(count + 1, dtype=torch.int32, device=device)
+        return Requests(starts.new_full((count,), PADDING), starts, None, PADDING)
+
+    groups = []
+    for count in (1, 2, 16, many):
+        groups.append(Group(slice(count), requests(count, 1)._replace(starts=None), None, count))
+        if drafts:
+            groups.append(Group(slice(count), requests(count, 1), torch.ones(count, dtype=torch.int32, device=device)))
+    for count, length in ((1, 1), (1, 2), (2, 8)):
+        reading = requests(count, length)._replace(fresh=torch.ones(count, dtype=torch.bool, device=device))
+        groups.append(Group(slice(count * length), reading, prompts=(Prompts(slice(0, count * length), reading),)))
+    if drafts:  # In a step with both drafts and prompts, each group's tokens are gathered, and so have other strides.
+        mixed = [group for group in groups if group.requests.starts is not None]
+        groups += [group._replace(tokens=torch.arange(16 + many, device=device)[group.tokens]) for group in mixed]
     return groups

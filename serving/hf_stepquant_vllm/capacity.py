@@ -11,9 +11,8 @@ import torch
 
 from hf_stepquant import QuantPlan
 from hf_stepquant.calibration.widths import MAX_BITS, MIN_BITS
+from hf_stepquant_engine import Frame
 from hf_stepquant_kernels.geometry import round_up
-
-from .frame import Frame
 
 
 class Engine(NamedTuple):

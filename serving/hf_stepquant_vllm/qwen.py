@@ -3,17 +3,16 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.third_party.flash_linear_attention.ops import fused_post_conv_prep
 
-from hf_stepquant_kernels import Token
+from hf_stepquant_kernels import Gates
 
-from .layer import PackedLayer
+from .layer import PackedMixin
 
 
-class PackedQwenLayer(PackedLayer, QwenGatedDeltaNetAttention):
+class PackedQwenLayer(PackedMixin, QwenGatedDeltaNetAttention):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         # Despite its name, this only projects, and calls `_forward_core` through an operator that compilers skip.
@@ -33,30 +32,36 @@ class PackedQwenLayer(PackedLayer, QwenGatedDeltaNetAttention):
         finally:
             del self.__dict__["get_state_dtype"]
 
-    def token(self, *inputs: Tensor, normalize: bool = False) -> Token:
-        convolved, gate, beta = inputs
-        geometry = self.layout.spec.geometry
-        if self.backend == "triton":
-            sizes = geometry.key_heads, geometry.key_dim, geometry.value_dim
-            token = Token(*fused_post_conv_prep(convolved, gate, beta, self.A_log, self.dt_bias, *sizes, normalize))
-        else:
-            keys = geometry.key_heads * geometry.key_dim
-            query, key = convolved[:, : 2 * keys].unflatten(1, (2, geometry.key_heads, -1)).unbind(1)
-            value = convolved[:, 2 * keys :].unflatten(1, (geometry.value_heads, -1))
-            log_decay = -self.A_log.float().exp() * F.softplus(gate.float() + self.dt_bias)
-            token = Token(query, key, value, log_decay, beta.float().sigmoid())
-        scale = getattr(self, "beta_scale", 1)
-        return token if scale == 1 else token._replace(beta=scale * token.beta)
+    def gates(self) -> Gates:
+        return Gates(self.A_log, self.dt_bias, None, getattr(self, "beta_scale", 1.0))
+
+    def split(self, convolved: Tensor) -> tuple[Tensor, ...]:
+        keys = self.key_dim // self.tp_size
+        query, key = convolved[:, : 2 * keys].unflatten(1, (2, -1, self.head_k_dim)).unbind(1)
+        return query, key, convolved[:, 2 * keys :].unflatten(1, (-1, self.head_v_dim))
+
+    def _chunks_of(self, starts: Tensor, tokens: int, metadata: Any) -> tuple[Tensor | None, Tensor | None]:
+        """The indices and offsets of the prompts' chunks. Only one of vLLM's kernels cannot work them out itself."""
+        if metadata is not None:
+            return metadata.chunk_indices, metadata.chunk_offsets
+        if self.gdn_prefill_backend != "cutedsl":
+            return None, None
+        from vllm.model_executor.layers.mamba.ops.gdn_chunk_cutedsl import prepare_metadata_cutedsl
+
+        return prepare_metadata_cutedsl(starts, tokens)
 
     def chunk(self, *inputs: Tensor, states: Tensor, starts: Tensor, metadata: Any) -> tuple[Tensor, Tensor]:
-        token = self.token(*inputs, normalize=True)
+        sizes = self.num_k_heads // self.tp_size, self.head_k_dim, self.head_v_dim
+        *token, beta = fused_post_conv_prep(*inputs, self.A_log, self.dt_bias, *sizes, True)
+        scale, (indices, offsets) = self.gates().beta_scale, self._chunks_of(starts, len(beta), metadata)
         outputs, states = self.chunk_gated_delta_rule(
-            **{name: tensor[None] for name, tensor in zip(("q", "k", "v", "g", "beta"), token, strict=True)},
+            **{name: tensor[None] for name, tensor in zip("qkvg", token, strict=True)},
+            beta=(beta if scale == 1 else scale * beta)[None],
             initial_state=states,
             output_final_state=True,
             cu_seqlens=starts,
-            chunk_indices=metadata.chunk_indices,
-            chunk_offsets=metadata.chunk_offsets,
+            chunk_indices=indices,
+            chunk_offsets=offsets,
             use_qk_l2norm_in_kernel=False,
         )
         return outputs[0], states

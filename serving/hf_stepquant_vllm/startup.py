@@ -1,6 +1,5 @@
 """From vLLM's config to a plan, or to an error that names what cannot be served."""
 
-import os
 from typing import Any
 
 from vllm.logger import init_logger
@@ -9,16 +8,12 @@ from vllm.platforms import current_platform
 
 from hf_stepquant import QuantPlan
 from hf_stepquant.plan import StateShape
-from hf_stepquant.plan.budget import uncalibrated_plan
-from hf_stepquant.seam import check_shape, marked_digest
+from hf_stepquant_engine import Frame, cost_of, load_plan
 
 from . import OPTION, option_of
 from .families import served_shape
-from .frame import Frame
 
 logger = init_logger("vllm.stepquant")
-
-_NOTABLE_WASTE = 1.01
 
 
 def _refuse_options(config: Any, shape: StateShape) -> None:
@@ -27,6 +22,7 @@ def _refuse_options(config: Any, shape: StateShape) -> None:
         f"the {current_platform.device_name} platform": not (current_platform.is_cuda() or current_platform.is_cpu()),
         "kimi_linear on the CPU": shape.geometry.gate == "kda" and current_platform.is_cpu(),
         f"--model-impl {config.model_config.model_impl}": config.model_config.model_impl not in ("auto", "vllm"),
+        "--enable-dbo or --ubatch-size": processes.use_ubatching,
         "--use-replayssm": cache.use_replayssm,
         "--mamba-cache-mode all": getattr(cache, "mamba_cache_mode", None) == "all",
         "--kv-transfer-config": config.kv_transfer_config is not None,
@@ -43,26 +39,11 @@ def _refuse_options(config: Any, shape: StateShape) -> None:
         raise ValueError(f'STEPQuant cannot serve {", or ".join(names)}. Change that, or leave out "{OPTION}".')
 
 
-def _own_plan(model: Any, shape: StateShape) -> QuantPlan:
-    if (digest := marked_digest(model.hf_text_config)) is None:
-        return uncalibrated_plan(shape)
-    plan = QuantPlan.from_pretrained(model.model, revision=model.revision, token=model.hf_token)
-    if plan.digest != digest:
-        raise ValueError(
-            f"The plan in '{model.model}' is not the one that its config names. Calibrate again, or name the plan to "
-            f'use: {{"{OPTION}": "FOLDER"}}.'
-        )
-    return plan
-
-
 def load(config: Any) -> tuple[QuantPlan, Frame]:
-    option, model = option_of(config), config.model_config
-    if option is not True and not (isinstance(option, str | os.PathLike) and option):
-        raise ValueError(f'"{OPTION}" takes true, or the folder or Hub id of a plan, and not {option!r}.')
+    model = config.model_config
     shape = served_shape(model.hf_text_config)
     _refuse_options(config, shape)
-    plan = _own_plan(model, shape) if option is True else QuantPlan.from_pretrained(option, token=model.hf_token)
-    check_shape(plan, shape)
+    plan = load_plan(option_of(config), shape, model.model, model.hf_text_config, model.revision, model.hf_token)
     drafts = 0 if config.speculative_config is None else config.speculative_config.num_speculative_tokens
     return plan, Frame.of(plan, config.parallel_config.tensor_parallel_size, drafts)
 
@@ -79,22 +60,4 @@ def check_once(config: Any) -> None:
     model = config.model_config
     if model is None or getattr(model, "config_updated", False) or _is_for_the_drafter(config):
         return
-    plan, frame = load(config)
-    shape, processes = plan.shape, config.parallel_config.tensor_parallel_size
-    held = 8 * frame.page_nbytes * processes / shape.geometry.values
-    if not plan.calibration:
-        logger.warning(
-            "This model has no STEPQuant plan, so its state uses 8-bit codes (%.1f bits a value). For a smaller state, "
-            "run hf-stepquant calibrate --equal-layers.",
-            held,
-        )
-    elif held > _NOTABLE_WASTE * plan.bits_per_value:
-        logger.warning(
-            "vLLM gives every layer the page of the widest, so this STEPQuant plan of %.2f bits a value takes %.2f, "
-            "and wastes %.0f%% of that. A plan from hf-stepquant calibrate --equal-layers wastes none.",
-            plan.bits_per_value,
-            held,
-            100 * (1 - plan.bits_per_value / held),
-        )
-    else:
-        logger.info("STEPQuant packs the recurrent state at %.2f bits a value.", held)
+    logger.log(*cost_of(*load(config), config.parallel_config.tensor_parallel_size))

@@ -9,22 +9,25 @@ from vllm.model_executor.custom_op import PluggableLayer, op_registry_oot
 from vllm.model_executor.layers.mamba import abstract
 from vllm.model_executor.layers.mamba.mamba_utils import get_conv_copy_spec
 from vllm.model_executor.models import ModelRegistry
+from vllm.platforms import current_platform
 from vllm.v1.attention.backends import gdn_attn
 
 from . import option_of
-from .layer import PackedLayer
+from .layer import PackedMixin
+from .model import PackedModel
 from .startup import load
 
 _LAYERS = {"gdn": (".qwen", "PackedQwenLayer"), "kda": (".kimi", "PackedKimiLayer")}
 
 
 def prepare(config: Any) -> None:
-    for name in [name for name, layer in op_registry_oot.items() if issubclass(layer, PackedLayer)]:
+    for name in [name for name, layer in op_registry_oot.items() if issubclass(layer, PackedMixin)]:
         del op_registry_oot[name]
     if option_of(config) is None:
         return
-    PackedLayer.next_plan, PackedLayer.next_frame = load(config)
-    module, name = _LAYERS[PackedLayer.next_plan.shape.geometry.gate]
+    (plan, frame), backend = load(config), "cpu" if current_platform.is_cpu() else "triton"
+    PackedMixin.next_model = PackedModel(plan, frame, backend, config.scheduler_config.max_num_seqs)
+    module, name = _LAYERS[plan.shape.geometry.gate]
     layer = getattr(importlib.import_module(module, __package__), name)
     PluggableLayer.register_oot(name=layer.__bases__[1].__name__)(layer)
     model = config.model_config
@@ -35,7 +38,7 @@ def prepare(config: Any) -> None:
 def _check_all_are_packed(config: Any) -> None:
     layers = config.compilation_config.static_forward_context
     recurrent = {name: layer for name, layer in layers.items() if isinstance(layer, abstract.MambaBase)}
-    if dense := [name for name, layer in recurrent.items() if not isinstance(layer, PackedLayer)]:
+    if dense := [name for name, layer in recurrent.items() if not isinstance(layer, PackedMixin)]:
         raise ValueError(f"STEPQuant cannot serve {config.model_config.architecture}: {dense[0]} would stay dense.")
 
 
@@ -51,14 +54,14 @@ def _adapt_model(model: Any) -> None:
         if option_of(config) is None:
             return shapes(config)
         _check_all_are_packed(config)  # They have all been built by now.
-        return shapes(config)[0], PackedLayer.next_frame.shape
+        return shapes(config)[0], PackedMixin.next_model.frame.shape
 
     def state_dtypes(config: Any) -> Any:
         return dtypes(config) if option_of(config) is None else (dtypes(config)[0], torch.uint8)
 
     def state_copiers(self: Any, kinds: Any) -> Any:
-        if any(isinstance(layer, PackedLayer) and layer.frame.drafts for layer in self.modules()):
-            return dict.fromkeys(kinds, (get_conv_copy_spec, get_conv_copy_spec))  # See `frame`.
+        if any(isinstance(layer, PackedMixin) and layer.packed.frame.drafts for layer in self.modules()):
+            return dict.fromkeys(kinds, (get_conv_copy_spec, get_conv_copy_spec))  # See `Frame`.
         return copiers(kinds)
 
     model.get_mamba_state_shape_from_config = staticmethod(state_shapes)
@@ -68,7 +71,7 @@ def _adapt_model(model: Any) -> None:
 
 @functools.cache
 def _take_no_pages_for_drafts() -> None:
-    """Before vLLM 0.35, `PackedLayer.get_kv_cache_spec` says this."""
+    """Before vLLM 0.35, `PackedMixin.get_kv_cache_spec` says this."""
     if (stock := getattr(abstract, "get_mamba_num_speculative_blocks", None)) is not None:
         for module in (abstract, gdn_attn):
             module.get_mamba_num_speculative_blocks = lambda config: stock(config) if option_of(config) is None else 0

@@ -1,8 +1,10 @@
-"""These tests run the real engine on the CPU. Its Triton kernels, which it would replace by stubs, are interpreted."""
+"""These tests run the real engine on the CPU, and Triton's kernels, vLLM's and ours, as compiled code."""
 
 import os
 
 os.environ |= {
+    "TRITON_INTERPRET": "0",
+    "TRITON_DEFAULT_FP_FUSION": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -13,29 +15,13 @@ os.environ |= {
 }
 
 import pytest
-import triton
-import triton.language
-import vllm.triton_utils
 from transformers import AutoModelForCausalLM
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 import hf_stepquant as sq
 from export_demo_model import FAMILIES, export
 
 from ..helpers import ASSETS
-
-vllm.triton_utils.triton, vllm.triton_utils.tl = triton, triton.language
-
-# The interpreter gives a comparison the type of its operands, and then refuses a scalar one as part of a mask.
-_binary_op = InterpreterBuilder.binary_op
-
-
-def _typed_binary_op(*arguments):
-    result = _binary_op(*arguments)
-    return TensorHandle(result.data, triton.language.int1) if result.data.dtype == bool else result
-
-
-InterpreterBuilder.binary_op = _typed_binary_op
+from . import cuda_layers  # noqa: F401  It must come before the rest of vLLM.
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,16 @@
+import json
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
+from hf_stepquant_vllm import worker
+from hf_stepquant_vllm.model import PackedModel
+
+from ..ptx import on_ptx
+from .cuda_layers import cuda_kernels
 from .engines import (
     DRAFTS,
     assert_capacity_is_as_predicted,
@@ -11,6 +21,7 @@ from .engines import (
     mean_error,
     prompts,
 )
+from .fp8_attention import use_fp8_attention
 
 
 def states(llm):
@@ -25,7 +36,7 @@ def states(llm):
 
 def packed_layers(llm):
     layers = llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
-    return [layer for layer in layers if hasattr(layer, "frame")]
+    return [layer for layer in layers if hasattr(layer, "packed")]
 
 
 @pytest.fixture(scope="module")
@@ -89,15 +100,58 @@ def test_a_one_token_prompt_that_joins_drafting_requests_starts_from_nothing(mod
 
 
 def test_a_state_that_is_cached_among_drafts_stands_for_the_right_token(models, allowed):
-    """vLLM copies a state as it passes token 640, and the second turns start from those copies. Its kernel for that is
-    interpreted, so there are few tokens, and more room for chance."""
+    """vLLM copies a state as it passes token 640, and the second turns start from those copies. Its kernel for that
+    runs as PTX, so there are few tokens, and more room for chance."""
     repeating = [(32 * prompt)[-length:] for length, prompt in enumerate(prompts([20] * 4), 630)]
-    with engine(models["qwen3_5"], speculative_config=dict(DRAFTS), prefix_cache_retention_interval=640) as llm:
+    options = {"speculative_config": dict(DRAFTS), "prefix_cache_retention_interval": 640}
+    with on_ptx("80"), engine(models["qwen3_5"], **options) as llm:
         assert_capacity_is_as_predicted(llm, models["qwen3_5"], "packed")
         first = complete(llm, repeating, 16)
         second = complete(llm, [[*x.prompt_token_ids, *x.outputs[0].token_ids][:641] for x in first], 4)
     assert [result.num_cached_tokens for result in second] == [640] * 4
     assert max(mean_error(first), mean_error(second)) < 2 * allowed
+
+
+@pytest.fixture(scope="module")
+def with_mtp(models, tmp_path_factory):
+    """The model's last layer also serves as a head that predicts the token after next, from the newest alone."""
+    folder = shutil.copytree(models["qwen3_5"], tmp_path_factory.mktemp("mtp"), dirs_exist_ok=True)
+    weights, config = load_file(folder / "model.safetensors"), json.loads(Path(folder, "config.json").read_text())
+    last, hidden = f"layers.{config['num_hidden_layers'] - 1}.", config["hidden_size"]
+    head = {f"layers.0.{name.partition(last)[2]}": x.clone() for name, x in weights.items() if last in name}
+    head |= {f"{name}.weight": torch.zeros(hidden) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+    head["fc.weight"] = torch.eye(hidden, 2 * hidden)
+    save_file(weights | {f"mtp.{name}": x for name, x in head.items()}, folder / "model.safetensors", {"format": "pt"})
+    Path(folder, "config.json").write_text(json.dumps(config | {"mtp_num_hidden_layers": 1}))
+    return str(folder)
+
+
+def test_mtp_drafts_are_as_exact_as_stock(with_mtp, allowed):
+    options = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}, "enable_prefix_caching": False}
+    with engine(with_mtp, **options) as llm:
+        assert states(llm) == {"torch.uint8"}
+        assert mean_error(complete(llm, prompts(), 48)) < allowed
+        assert 20 < counted(llm, "spec_decode_num_accepted_tokens") < counted(llm, "spec_decode_num_draft_tokens")
+
+
+def test_an_fp8_attention_cache_costs_no_more_than_it_does_stock(models, monkeypatch):
+    use_fp8_attention(monkeypatch)
+    with engine(models["qwen3_5"], False, kv_cache_dtype="fp8", mamba_ssm_cache_dtype="float32") as llm:
+        stock = mean_error(complete(llm, prompts(), 24))
+    with engine(models["qwen3_5"], kv_cache_dtype="fp8") as llm:
+        assert llm.llm_engine.vllm_config.cache_config.block_size > 512  # twice the tokens of a 16-bit block
+        assert mean_error(complete(llm, prompts(), 24)) < 1.25 * stock < 0.05
+
+
+@pytest.mark.parametrize("drafts", [None, DRAFTS], ids=["plain", "drafts"])
+def test_the_cuda_layers_serve_a_trained_model_on_compiled_code(models, allowed, drafts, monkeypatch):
+    monkeypatch.setattr(worker, "PackedModel", lambda plan, frame, _, most: PackedModel(plan, frame, "triton", most))
+    options = {"speculative_config": drafts and dict(drafts), "enable_prefix_caching": False}
+    with on_ptx("89") as report, cuda_kernels(), engine(models["qwen3_5"], **options) as llm:
+        report.launches.clear()
+        results = complete(llm, prompts([1, *range(8, 64, 8)]), 20)
+    assert {"flush_kernel", "draft_kernel" if drafts else "step_kernel"} < {x.kernel.name for x in report.launches}
+    assert mean_error(results) < 1.5 * allowed  # More room for chance, since these are only 160 tokens.
 
 
 def test_the_prediction_holds_for_a_bf16_state_with_drafts(models):

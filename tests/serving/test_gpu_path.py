@@ -1,162 +1,123 @@
-"""The layers as they run on CUDA, driven by vLLM's own metadata, with every Triton kernel interpreted."""
+"""The layers as they run on CUDA, on compiled code: driven by vLLM's own metadata, and inside the real engine."""
 
-import importlib.util
-import sys
-from unittest import mock
+import gc
+import weakref
 
 import pytest
 import torch
-import triton.language as tl
-from triton.runtime import Autotuner
-from vllm.config import set_current_vllm_config
-from vllm.distributed import cleanup_dist_env_and_memory, init_distributed_environment, initialize_model_parallel
-from vllm.engine.arg_utils import EngineArgs
-from vllm.forward_context import set_forward_context
-from vllm.model_executor.layers.mamba.gdn import kimi_gdn_linear_attn, qwen_gdn_linear_attn
-from vllm.platforms import current_platform
-from vllm.transformers_utils.configs.kimi_linear import KimiLinearConfig
-from vllm.utils.torch_utils import set_default_torch_dtype
-from vllm.v1.attention.backend import CommonAttentionMetadata
-from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadataBuilder
+import triton
 
 from hf_stepquant import QuantPlan
 from hf_stepquant.plan import StateShape
+from hf_stepquant_engine import on_gpu
 from hf_stepquant_kernels import Geometry
-from hf_stepquant_vllm import on_gpu
-from hf_stepquant_vllm.frame import PADDING, Frame
-from hf_stepquant_vllm.kimi import PackedKimiLayer
-from hf_stepquant_vllm.layer import PackedLayer
-from hf_stepquant_vllm.qwen import PackedQwenLayer
+from hf_stepquant_kernels.selftest import random_basis
+from hf_stepquant_kernels.triton import backlog
+from hf_stepquant_vllm.batch import PADDING
 
-from .engines import DRAFTS, SETTINGS
+from ..ptx import on_ptx
+from .cuda_layers import HIDDEN, Layers, configured
 
-WIDTH, HIDDEN, LENGTH = 32, 128, 20
+GEOMETRIES = {"gdn": Geometry("gdn", 2, 1, 64, 64), "kda": Geometry("kda", 2, 2, 64, 64)}
+LAYERS, LENGTH = 6, 20
 # Each step's requests, as (slot, tokens, how many of them stand). `None` is for tokens that are not drafts.
 PLAIN = [
     [(3, 7, None), (1, 1, None)],
     [(1, 1, None), (3, 5, None), (2, 4, None)],
     *[[(2, 1, None), (3, 1, None), (1, 1, None), (PADDING, 0, None)]] * 4,
-    [(1, 1, None), (2, 3, None)],
+    [(1, 1, None)],
+    [(1, 2, None), (3, 2, None), (2, 3, None)],
 ]
 WITH_DRAFTS = [
     [(3, 7, None), (1, 2, None)],
     [(3, 4, 2), (1, 4, 4), (2, 3, None)],
     [(1, 4, 1), (3, 2, 2), (2, 4, 3), (PADDING, 0, None)],
     [(1, 1, 1), (3, 1, 1), (2, 1, 1)],
+    [(1, 3, 3)],
 ]
 
 
-class Counter(int):
-    """A loop's counter is a tensor to the compiler, and an `int` to the interpreter."""
-
-    def to(self, _):
-        return self
+def plan_for(gate):
+    """Layers of different widths, of which the first has no wide rows and no basis."""
+    geometry = GEOMETRIES[gate]
+    bits = torch.full((LAYERS, geometry.value_heads, geometry.key_dim), 12)
+    bits[0], bits[2, :, ::8] = 8, 8
+    basis = {index: random_basis(geometry) for index in range(1, LAYERS)} if gate == "gdn" else None
+    return QuantPlan.build(
+        StateShape("test", (*range(LAYERS),), geometry), bits, method="readout", window=3, basis=basis
+    )
 
 
 @pytest.fixture(autouse=True)
-def without_a_gpu(monkeypatch):
-    monkeypatch.setattr(Autotuner, "_bench", lambda *_, **__: [0.0])
-    monkeypatch.setattr(
-        kimi_gdn_linear_attn, "gather_initial_states", lambda pool, slots, _: 0 * pool[slots].nan_to_num()
-    )
-    # The interpreter replaces the functions of `tl` while it runs, which misses these aliases.
-    for module in [module for name, module in sys.modules.items() if name.startswith("vllm.third_party.flash")]:
-        for name in {"exp", "exp2", "log", "log2"} & {*vars(module)}:
-            monkeypatch.setattr(module, name, lambda x, name=name: getattr(tl, name)(x))
-        monkeypatch.setattr(module, "range", lambda *bounds: map(Counter, range(*bounds)), raising=False)
-    # On a CPU, the last lines of this module replace its Triton functions.
-    spec = importlib.util.find_spec("vllm.model_executor.layers.mamba.ops.causal_conv1d")
-    with mock.patch.object(current_platform, "is_cpu", return_value=False):
-        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    # Its grid function writes tensors into the arguments, which the interpreter has already made into pointers.
-    launch = module._causal_conv1d_fwd_kernel.run
-    module._causal_conv1d_fwd_kernel.run = lambda *a, grid, **k: launch(*a, grid=lambda meta: grid(dict(meta)), **k)
-    for user in (on_gpu, qwen_gdn_linear_attn, kimi_gdn_linear_attn):
-        for name in ("causal_conv1d_fn", "causal_conv1d_update"):
-            monkeypatch.setattr(user, name, getattr(module, name))
+def tight_limits(monkeypatch):
+    """Three requests are then many, their layers overflow the backlog, and their prompts come in pieces."""
+    monkeypatch.setattr(on_gpu, "BACKLOG_PAGES", 16)
+    monkeypatch.setattr(on_gpu, "DENSE_NBYTES", 2 * 4 * GEOMETRIES["gdn"].values)
+    for module in (on_gpu, backlog):
+        monkeypatch.setattr(module, "FEW_HEADS", 4)
 
 
-@pytest.fixture(params=[PLAIN, WITH_DRAFTS], ids=["plain", "drafts"])
-def scenario(request, models, tmp_path):
-    sizes = {"linear_key_head_dim": WIDTH, "linear_value_head_dim": WIDTH}
-    sizes |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
-    options = {**SETTINGS, "hf_overrides": sizes, "enable_prefix_caching": False, "dtype": "float16"}
-    drafts = dict(DRAFTS) if request.param is WITH_DRAFTS else None
-    config = EngineArgs(models["qwen3_5"], speculative_config=drafts, **options).create_engine_config()
-    with set_current_vllm_config(config), set_default_torch_dtype(torch.float16), torch.no_grad():
-        init_distributed_environment(1, 0, f"file://{tmp_path}/store", 0, "gloo")
-        initialize_model_parallel()
-        yield config, request.param
-    cleanup_dist_env_and_memory()
+@pytest.mark.parametrize("gate", GEOMETRIES)
+@pytest.mark.parametrize("steps", [PLAIN, WITH_DRAFTS], ids=["plain", "drafts"])
+def test_any_schedule_gives_what_stock_layers_give_for_whole_prompts_and_compiles_nothing(steps, gate, monkeypatch):
+    plan, compiled = plan_for(gate), []
+    options = {"dtype": "float16", "mamba_ssm_cache_dtype": "float32"}
+    with on_ptx("89") as report, configured(GEOMETRIES[gate], 3 * (steps is WITH_DRAFTS), **options) as config:
+        packed, hidden = Layers(config, plan, True, 4), torch.randn(4, LENGTH, HIDDEN).half()
+        packed.forward(hidden[0])
+        monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda repr, **_: compiled.append(repr))
+        results = list(run(packed, steps, hidden))
+        assert not compiled
+        assert not [race for race in report.races if race[0] in OURS]
+
+        stock = Layers(config, plan, False, 4)
+        expected = stock.forward(hidden[1:].flatten(0, 1), stock.metadata([1, 2, 3], [LENGTH] * 3, [0] * 3))
+    for slot, first, output in results:
+        wanted = expected.unflatten(0, (3, LENGTH))[slot - 1, first : first + len(output)].float()
+        # 8-bit codes and FP16 activations leave up to 1%, and one lost or extra token over 10%.
+        assert ((output - wanted).norm(dim=(0, 2)) < 0.03 * wanted.norm(dim=(0, 2))).all(), (slot, first)
+    assert all((layer.kv_cache[1][PADDING] == 255).all() for layer in packed.layers)
 
 
-def packed_and_stock(gate, config, monkeypatch):
-    geometry = Geometry(gate, 2, 1 if gate == "gdn" else 2, WIDTH, WIDTH)
-    plan = QuantPlan.build(StateShape("test", (0,), geometry), torch.full((1, 2, WIDTH), 8), method="readout", window=3)
-    monkeypatch.setattr(PackedLayer, "next_plan", plan, raising=False)
-    monkeypatch.setattr(PackedLayer, "next_frame", Frame.of(plan, 1, config.num_speculative_tokens), raising=False)
-    kind, text = PackedQwenLayer, config.model_config.hf_text_config
-    if gate == "kda":
-        sizes = {"kda_layers": [1], "full_attn_layers": [], "num_heads": 2, "head_dim": WIDTH}
-        text = KimiLinearConfig(hidden_size=HIDDEN, linear_attn_config={**sizes, "short_conv_kernel_size": 4})
-        kind = PackedKimiLayer
-    with mock.patch.dict("vllm.model_executor.custom_op.op_registry_oot", clear=True):
-        packed, stock = kind(text, config, "layers.0.packed"), kind.__bases__[1](text, config, "layers.0.stock")
-    for name, parameter in packed.named_parameters():
-        parameter.normal_(-2 if name == "A_log" else float("norm" in name), 0.5 if "conv" in name else 0.1)
-    stock.load_state_dict(packed.state_dict())
-    for layer in (packed, stock):
-        for module in layer.modules():
-            module.cpu_linear = torch.nn.functional.linear
-        pool = torch.full((4, 1, 1, layer.get_kv_cache_spec(config).page_size_bytes), -1, dtype=torch.int8)
-        layer.bind_kv_cache(pool)
-    packed.use_backend("triton")
-    return packed, stock
+OURS = {f"{name}_kernel" for name in ("basis", "step", "draft", "flush", "append", "settle", "dense")}
 
 
-def run(layer, config, hidden, slots, lengths, seen, accepted=None, drafts=None):
-    starts, totals = torch.tensor([0, *lengths]).cumsum(0).int(), (torch.tensor(seen) + torch.tensor(lengths)).int()
-    common = CommonAttentionMetadata(
-        query_start_loc=starts,
-        query_start_loc_cpu=starts,
-        seq_lens=totals,
-        seq_lens_cpu_upper_bound=totals,
-        num_reqs=len(slots),
-        num_actual_tokens=len(hidden),
-        max_query_len=max(lengths),
-        max_seq_len=int(totals.max()),
-        block_table_tensor=torch.tensor(slots, dtype=torch.int32)[:, None],
-        slot_mapping=torch.zeros(len(hidden), dtype=torch.long),
-        is_prefilling=torch.tensor(seen) == 0,
-    )
-    builder = GDNAttentionMetadataBuilder(layer.get_kv_cache_spec(config), [layer.prefix], config, torch.device("cpu"))
-    with set_forward_context({layer.prefix: builder.build(0, common, accepted, drafts)}, config):
-        return layer.forward_cuda(hidden) if hasattr(layer, "in_proj_qkvz") else layer(hidden, None)
-
-
-@pytest.mark.parametrize("gate", ["gdn", "kda"])
-def test_any_schedule_gives_what_the_stock_layer_gives_for_whole_prompts(scenario, gate, monkeypatch):
-    config, steps = scenario
-    packed, stock = packed_and_stock(gate, config, monkeypatch)
-    hidden = torch.randn(4, LENGTH, HIDDEN)
-    expected = run(stock, config, hidden[1:].flatten(0, 1), [1, 2, 3], [LENGTH] * 3, [0] * 3).view(3, LENGTH, HIDDEN)
-
+def run(layers, steps, hidden):
+    """For each request of each step: its slot, the tokens that it had seen, and the outputs that stand."""
     seen, accepted = [0] * 4, [1] * 4
     for step in steps:
         slots, lengths, standing = zip(*step, strict=True)
         inputs = [hidden[slot, seen[slot] :][:length].clone() for slot, length, _ in step]
         for tokens, count in zip(inputs, standing, strict=True):
             tokens[count or len(tokens) :].normal_()  # Drafts that will be rejected.
-        padding = torch.randn(slots.count(PADDING), HIDDEN)
+        padding = hidden[PADDING, : slots.count(PADDING)]
         drafts = torch.tensor([-1 if count is None else length - 1 for _, length, count in step])
         counts = torch.tensor([accepted[slot] for slot in slots], dtype=torch.int32)
-        outputs = run(
-            packed, config, torch.cat([*inputs, padding]), slots, lengths, [seen[i] for i in slots], counts, drafts
-        )
+        metadata = layers.metadata(slots, lengths, [seen[slot] for slot in slots], counts, drafts, len(padding))
+        outputs = layers.forward(torch.cat([*inputs, padding]), metadata)
         for (slot, length, count), output in zip(step, outputs[: sum(lengths)].split(lengths), strict=True):
             if slot != PADDING:
-                wanted = expected[slot - 1, seen[slot] :][: count or length].float()
-                # 8-bit codes and FP16 activations leave up to 1%, and one lost or extra token over 10%.
-                assert (output[: len(wanted)] - wanted).norm() < 0.03 * wanted.norm(), step
-                seen[slot], accepted[slot] = seen[slot] + len(wanted), count or 1
-    assert (packed.frames[PADDING] == 255).all()
+                yield slot, seen[slot], output[: count or length]
+                seen[slot], accepted[slot] = seen[slot] + (count or length), count or 1
+
+
+def test_many_prompts_are_unpacked_a_few_at_a_time(monkeypatch):
+    sizes, unpack = [], on_gpu.kernels.unpack
+    with on_ptx("89"), configured(GEOMETRIES["gdn"], dtype="float16") as config:
+        layers = Layers(config, plan_for("gdn"), True, 8)
+        monkeypatch.setattr(on_gpu.kernels, "unpack", lambda *x: sizes.append(len(x[3].slots)) or unpack(*x))
+        layers.forward(torch.randn(14, HIDDEN).half(), layers.metadata([*range(1, 8)], [2] * 7, [0] * 7))
+    assert max(sizes) == 2
+    assert sizes[-4:] == [2, 2, 2, 1]
+
+
+def test_a_pool_is_freed_when_vllm_lets_go_of_it():
+    with on_ptx("89"), configured(GEOMETRIES["gdn"], dtype="float16") as config:
+        layers = Layers(config, plan_for("gdn"), True, 4)
+        layers.forward(torch.randn(2, HIDDEN).half(), layers.metadata([1], [2], [0]))
+        pools = [weakref.ref(layer.kv_cache[1].untyped_storage()) for layer in layers.layers]
+        for layer in layers.layers:
+            layer.kv_cache = []  # as vLLM does with the pool that it has profiled on
+        gc.collect()
+        assert not any(pool() for pool in pools)
+        layers.forward(torch.randn(2, HIDDEN).half())

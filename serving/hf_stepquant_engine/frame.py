@@ -1,4 +1,4 @@
-"""The bytes that vLLM holds for one request and one layer, in place of the dense state.
+"""The bytes that an engine holds for one request and one layer, in place of the dense state.
 
 Without drafts, a frame is a page. With k drafts it also keeps the records of the k + 1 tokens that were last verified,
 so that drafts need no more of the pool. The next step learns how many were accepted, and commits those.
@@ -9,9 +9,9 @@ so that drafts need no more of the pool. The next step learns how many were acce
             │           the page
             └           records  [k + 1, Hv, bytes]
 
-Between steps, prefix caching may copy a frame to stand for the state after 1 + b of those tokens, and it then tells no
-one what b was. So we declare the frame to be of the convolution state's kind, which vLLM copies without its first b
-rows. The marker that ends up in row 0 gives b, and the rest is moved back.
+Between steps, vLLM's prefix cache may copy a frame to stand for the state after 1 + b of those tokens, without saying
+what b was. So the plugin declares a frame to be a convolution state, which vLLM copies without its first b rows. The
+marker that ends up in row 0 then gives b, and the next step moves the rest back.
 """
 
 from typing import NamedTuple
@@ -22,7 +22,6 @@ from torch import Tensor
 from hf_stepquant import QuantPlan
 from hf_stepquant_kernels.geometry import round_up
 
-PADDING = 0  # vLLM's null block, which requests that only pad a batch point at. It must not be written.
 ROW_NBYTES = 2048
 _MARKER_NBYTES = 16
 
@@ -36,7 +35,7 @@ class Frame(NamedTuple):
 
     @classmethod
     def of(cls, plan: QuantPlan, tensor_parallel: int, drafts: int) -> "Frame":
-        """vLLM gives all layers and all processes one size, so this is the frame of the largest page."""
+        """The frame of the largest page, for an engine that gives all layers and all processes one size."""
         shares = [(rank, tensor_parallel) for rank in range(tensor_parallel)]
         specs = [plan.layout(i, torch.device("cpu"), share).spec for i in plan.shape.layers for share in shares]
         record_nbytes = specs[0].geometry.value_heads * specs[0].record_offsets.end

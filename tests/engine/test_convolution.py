@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from hf_stepquant_kernels.cpu.convolution import convolve
+from hf_stepquant_engine.convolution import convolve
 
 WIDTH, DRAFTS = 4, 3
 

@@ -1,0 +1,117 @@
+"""The short causal convolution before a recurrence, and its SiLU, over a pool of histories.
+
+An engine whose own CPU kernel does not serve needs this: as torch operators, it takes longer than the state's update.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hf_stepquant_kernels.cpu.driver import count_threads, launch_with
+from hf_stepquant_kernels.cpu.job import DTYPES, FP32, address
+from hf_stepquant_kernels.cpu.memory import ITEM_NBYTES, load_as, store_as
+from hf_stepquant_kernels.cpu.simd import LANES, Vector, compiled, exp, inlined, longs_at, splat
+from hf_stepquant_kernels.cpu.views import integers_view, viewer
+
+
+class Convolution(NamedTuple):
+    """Addresses, and strides in bytes. `requests` is `[batch, 4]`: first token, end, slot, and first row of history."""
+
+    threads: int
+    channels: int
+    width: int
+    taps: int
+    inputs: int
+    input_dtype: int
+    input_stride: int
+    states: int
+    state_dtype: int
+    slot_stride: int
+    row_stride: int
+    rows: int
+    keeps_drafts: int
+    requests: int
+    batch: int
+    outputs: int
+
+
+_convolution_at = viewer(integers_view(Convolution, {}))
+
+
+@inlined
+def _state_at(job: Convolution, slot: int, row: int, channel: int) -> int:
+    return job.states + slot * job.slot_stride + row * job.row_stride + channel * ITEM_NBYTES[job.state_dtype]
+
+
+@inlined
+def _input(job: Convolution, first: int, slot: int, row: int, place: int, channel: int) -> Vector:
+    """Places count through a request's history, which is zero if its row is negative, and then through its tokens."""
+    if place >= job.width - 1:
+        start = job.inputs + (first + place - job.width + 1) * job.input_stride
+        return load_as(start + channel * ITEM_NBYTES[job.input_dtype], job.input_dtype, job.channels - channel)
+    if row < 0:
+        return splat(0)
+    return load_as(_state_at(job, slot, row + place, channel), job.state_dtype, job.channels - channel)
+
+
+@compiled
+def _convolve_shares(first_thread: int, end_thread: int, job: Convolution) -> None:
+    vectors, table = (job.channels + LANES - 1) // LANES, longs_at(job.requests)
+    low, high = LANES * (vectors * first_thread // job.threads), LANES * (vectors * end_thread // job.threads)
+    for entry in range(0, 4 * job.batch, 4):
+        first, length, slot, row = table[entry], table[entry + 1] - table[entry], table[entry + 2], table[entry + 3]
+        for token in range(length):
+            for channel in range(low, high, LANES):
+                x, left = splat(0), job.channels - channel
+                for lag in range(job.width):
+                    taps = load_as(job.taps + 4 * (lag * job.channels + channel), FP32, left)
+                    x += taps * _input(job, first, slot, row, token + lag, channel)
+                store_as(job.outputs + 4 * ((first + token) * job.channels + channel), FP32, left, x / (1 + exp(0 - x)))
+        # No row is read after it has been written, since each comes from itself or a later one.
+        dropped = min(length, 1) if job.keeps_drafts else length
+        for kept in range(min(job.rows, job.width - 1 + length - dropped) if slot >= 0 else 0):
+            for channel in range(low, high, LANES):
+                x = _input(job, first, slot, row, dropped + kept, channel)
+                store_as(_state_at(job, slot, kept, channel), job.state_dtype, job.channels - channel, x)
+
+
+def convolve(inputs: Tensor, weight: Tensor, states: Tensor, requests: Tensor, keeps_drafts: bool) -> Tensor:
+    """FP32 outputs for `[T, channels]` inputs and a `[channels, width]` weight. Tokens past all requests give zero.
+
+    Args:
+        states: `[pool, rows, channels]`, with contiguous channels. It changes in place, to hold each request's last
+            inputs. With `keeps_drafts`, it instead drops only the oldest input, and keeps all the others that fit.
+        requests: See `Convolution`. A negative slot is not written, and a negative row starts from zero.
+    """
+    inputs = inputs if inputs.stride(1) == 1 else inputs.contiguous()
+    taps, requests = weight.T.float().contiguous(), requests.long().contiguous()
+    (width, channels), (pool, rows, _) = taps.shape, states.shape
+    if inputs.shape[1] != channels or states.shape[2] != channels or states.stride(2) != 1 or rows < width - 1:
+        raise ValueError(f"The inputs and states must have {channels} contiguous channels, and {width - 1} rows.")
+    outputs, reached = torch.empty(inputs.shape, dtype=torch.float32), 0
+    for first, end, slot, row in requests.tolist():
+        if not reached == first <= end <= len(inputs) or slot >= pool or row > rows - width + 1 or slot < 0 <= row:
+            raise ValueError(f"Tokens {first} to {end}, from row {row} of slot {slot}, are out of range or order.")
+        reached = end
+    outputs[reached:] = 0
+    job = Convolution(
+        threads=count_threads(channels // LANES),
+        channels=channels,
+        width=width,
+        taps=address(taps),
+        inputs=address(inputs),
+        input_dtype=DTYPES[inputs.dtype],
+        input_stride=inputs.stride(0) * inputs.element_size(),
+        states=address(states),
+        state_dtype=DTYPES[states.dtype],
+        slot_stride=states.stride(0) * states.element_size(),
+        row_stride=states.stride(1) * states.element_size(),
+        rows=rows,
+        keeps_drafts=keeps_drafts,
+        requests=address(requests),
+        batch=len(requests),
+        outputs=address(outputs),
+    )
+    launch_with(_convolve_shares, "any", _convolution_at, job.threads, job)
+    return outputs

@@ -1,0 +1,47 @@
+"""The causal convolution that comes before the recurrence, and its SiLU.
+
+Both functions take `[T, channels]` inputs and a `[channels, width]` weight. `history` is `[pool, width − 1 + drafts,
+channels]`, and changes in place. After drafts it holds every input that a later step may need, and that step starts
+reading it at its count of accepted drafts.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.mamba.ops import causal_conv1d
+
+from hf_stepquant_engine import Group
+
+from .batch import PADDING
+
+
+def on_cpu(inputs: Tensor, weight: Tensor, history: Tensor, group: Group, metadata: Any) -> Tensor:
+    from hf_stepquant_engine.convolution import convolve
+
+    slots, (_, starts, fresh, _) = group.slots.long(), group.requests
+    starts = torch.arange(len(slots) + 1) if starts is None else starts.long()
+    is_real, is_strided = slots != PADDING, history.stride(2) != 1
+    held, places = (history[slots].contiguous(), torch.arange(len(slots))) if is_strided else (history, slots)
+    has_history = is_real if fresh is None else is_real & ~fresh
+    rows = torch.where(has_history, 0 if group.accepted is None else group.accepted.long() - 1, -1)
+    requests = torch.stack([starts[:-1], starts[1:], places.where(is_real, -1), rows], dim=1)
+    outputs = convolve(inputs, weight, held, requests, keeps_drafts=group.accepted is not None)
+    if is_strided:
+        history[slots[is_real]] = held[is_real]
+    return outputs
+
+
+def on_gpu(inputs: Tensor, weight: Tensor, history: Tensor, group: Group, metadata: Any) -> Tensor:
+    slots, starts, fresh, _ = group.requests
+    if fresh is not None:
+        has_history = ~fresh if metadata is None else metadata.has_initial_state
+        requests = {"cache_indices": slots, "query_start_loc": starts, "has_initial_state": has_history}
+        options = {"activation": "silu", "metadata": metadata}
+        return causal_conv1d.causal_conv1d_fn(inputs.T, weight, None, history.mT, **options, **requests).T
+    drafts: dict[str, Any] = {}
+    if group.accepted is not None:
+        longest = history.shape[1] - weight.shape[1] + 2
+        drafts = {"num_accepted_tokens": group.accepted, "query_start_loc": starts, "max_query_len": longest}
+    outputs = torch.empty(inputs.shape, dtype=inputs.dtype, device=inputs.device)
+    return causal_conv1d.causal_conv1d_update(inputs, history.mT, weight, None, "silu", slots, out=outputs, **drafts)

@@ -1,0 +1,24 @@
+"""The engines' steps on compiled kernels, where one launch flushes for many layers."""
+
+import pytest
+
+from hf_stepquant_engine import on_gpu
+from hf_stepquant_kernels import Geometry
+
+from ..engine.scenarios import decode_out_of_step, draft_and_copy
+
+GDN, KDA = Geometry("gdn", 2, 1, 128, 128), Geometry("kda", 1, 1, 32, 32)
+
+
+@pytest.mark.parametrize(
+    ("geometry", "floor", "gpu"), [(GDN, None, 0), (KDA, -5.0, 1)], indirect=["gpu"], ids=["gdn", "kda"]
+)
+def test_requests_decode_and_draft_with_a_backlog_that_overflows(geometry, floor, gpu, monkeypatch):
+    monkeypatch.setattr(on_gpu, "BACKLOG_PAGES", 8)
+    decode_out_of_step("triton", gpu, geometry, 3, floor)
+    draft_and_copy("triton", gpu, geometry, 3)
+
+
+@pytest.mark.parametrize("gpu", [2], indirect=True)
+def test_drafts_with_no_window_take_a_flush_each(gpu):
+    draft_and_copy("triton", gpu, KDA, 1)
