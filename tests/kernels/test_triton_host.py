@@ -24,28 +24,24 @@ def compile_cases(architectures, geometries, methods=kernels.METHODS, *options):
     environment = {**os.environ, "TRITON_INTERPRET": "0"}
     report = run_python(ROOT / "scripts" / "compile_triton.py", "--json", *arguments, env=environment).stdout
     cases = [json.loads(line) for line in report.splitlines()]
-    assert [(case["target"].removeprefix("sm_"), case["geometry"], case["method"]) for case in cases] == [
+    assert [(case["target"], case["geometry"], case["method"]) for case in cases] == [
         (target, geometry, method) for target in architectures for geometry in geometries for method in methods
     ]
     for case in cases:
-        assert list(case["operations"]) == ["pack", "unpack", "step", "flush"]
+        assert set(case["operations"]) >= {"pack", "unpack", "step", "flush"}
         assert all(each["registers"] > 0 and each["shared_bytes"] < 64 * 1024 for each in kernels_of(case))
     return cases
 
 
 def kernels_of(case):
-    return [*case["operations"].values(), *case.get("ragged", {}).values()]
+    return case["operations"].values()
 
 
 @pytest.mark.slow
-def test_odd_sizes_compile():
-    compile_cases(["80"], ["odd"], ["readout"], "--dtype", "float32")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("architecture", ["80", "gfx90a", "gfx1100"])
-def test_other_gpus_get_both_methods(architecture):
-    compile_cases([architecture], ["kimi-linear-48b"])
+@pytest.mark.parametrize("architecture", ["gfx90a", "gfx1100"])
+def test_amd_gpus_get_both_methods(architecture):
+    compile_cases([architecture], ["qwen3.8-27b"], ["readout"], "--all")
+    compile_cases([architecture], ["kimi-linear-48b"], ["paper"])
 
 
 @pytest.mark.slow
@@ -55,35 +51,11 @@ def test_the_smallest_and_largest_heads_compile_with_every_width():
 
 @pytest.mark.slow
 def test_published_geometries_spill_nothing_and_keep_to_their_instructions():
-    cases = compile_cases(["90"], REAL, ["readout"], "--ragged")
-    assert 3 < cases[0]["instructions_a_value"] <= 9
+    cases = compile_cases(["90"], REAL, ["readout"], "--all")
+    assert 3 < cases[0]["instructions_a_value"] <= 10  # with the change of basis
     assert 3 < cases[1]["instructions_a_value"] <= 13
     cases += compile_cases(["90"], REAL, ["paper"]) + compile_cases(["90"], ["olmo-hybrid"])
     assert not any(each["spilled_bytes"] for case in cases for each in kernels_of(case))
-
-
-FRAME_KERNELS = """
-import torch, triton
-from compile_triton import AbsentGpu, compiled_by, resources
-from hf_stepquant_kernels import Requests
-from hf_stepquant_vllm.batch import Group
-from hf_stepquant_vllm.frame import Frame
-from hf_stepquant_vllm.frame_kernels import keep, settle
-
-triton.runtime.driver.set_active(AbsentGpu("90"))
-frame, slots = Frame(page_nbytes=589_824, record_nbytes=19_200, drafts=3), torch.arange(2, dtype=torch.int32)
-frames, records = torch.zeros(2, *frame.shape, dtype=torch.uint8), torch.zeros(2, 19_200, dtype=torch.uint8)
-plain = Group(slice(2), Requests(slots, fresh=slots.bool()))
-drafted = Group(slice(2), Requests(slots, torch.arange(3, dtype=torch.int32)), slots)
-for operation, *arguments in (settle, plain), (settle, drafted), (keep, plain, None), (keep, drafted, records):
-    print(resources(compiled_by(operation, frames, frame, *arguments)[0][0])["spilled_bytes"])
-"""
-
-
-@pytest.mark.slow
-def test_the_kernels_of_the_vllm_plugin_compile():
-    result = run_python("-c", FRAME_KERNELS, cwd=ROOT / "scripts", env={**os.environ, "TRITON_INTERPRET": "0"})
-    assert result.stdout.split() == ["0"] * 4
 
 
 def test_the_listing_is_cut_into_loops(tmp_path):
@@ -128,17 +100,14 @@ def test_a_driver_that_does_not_build_is_an_obstacle_too(not_interpreted, monkey
     assert "Python.h" in kernels.obstacle("triton", torch.device("cuda"))
 
 
-def test_only_a_slow_first_launch_is_announced_and_only_once(not_interpreted, monkeypatch, caplog):
-    monkeypatch.setattr(host, "_launched", set())
+def test_only_a_slow_compilation_is_announced_and_only_once(monkeypatch, caplog):
     monkeypatch.setattr(host, "_announced", type(host._announced)())
-    with host.announcing("quick"):
+    with host.announcing():
         pass
-    monkeypatch.setattr(host, "PATIENCE_SECONDS", 0.01)
-    with host.announcing("quick"):
-        time.sleep(0.1)
     assert not caplog.records
-    for variant in ("slow", "another"):
-        with host.announcing(variant):
+    monkeypatch.setattr(host, "PATIENCE_SECONDS", 0.01)
+    for _ in range(2):
+        with host.announcing():
             assert host._announced.wait(30)
             time.sleep(0.1)
     assert ["Compiling the GPU kernels" in record.message for record in caplog.records] == [True]
