@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 # Checks of correctness share the GPU, since most of their time is compilation. Timed parts have it alone.
-# Each stage has a limit in seconds, and together they stay under eight minutes.
+# Each stage has a limit in seconds, and together they stay under ten minutes.
 STAGES = (
     (
         190,
@@ -20,6 +20,7 @@ STAGES = (
             "kernels_fp32",
             "kernels_bf16",
             "kernels_fp16",
+            "kernels_odd",
             "generate",
             "races",
             "large_state",
@@ -28,7 +29,8 @@ STAGES = (
             "side_stream",
         ),
     ),
-    (90, ("sweep",)),
+    (130, ("layer_speed",)),
+    (70, ("sweep",)),
     (110, ("update_speed",)),
     (80, ("model_speed",)),
 )

@@ -22,7 +22,6 @@ from hf_stepquant.evaluation.lockstep import score
 from hf_stepquant.plan import StateShape
 from hf_stepquant_cli.demo import ASSETS, MODELS
 from hf_stepquant_kernels import METHODS, Geometry, Layout, Requests, Token
-from hf_stepquant_kernels import triton as backend
 from hf_stepquant_kernels.pooltest import check_drafts, check_pool
 from hf_stepquant_kernels.selftest import (
     check_against_reference,
@@ -30,13 +29,18 @@ from hf_stepquant_kernels.selftest import (
     make_state,
     make_token,
     moved,
+    random_basis,
     require_below,
     require_identical,
 )
+from hf_stepquant_kernels.triton import backlog
+
+from .layers import measure_layers
 
 SMALL = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu" if SMALL else "cuda")
 Results = Iterator[Any]
+ODD = [Geometry("gdn", 2, 2, *((24, 40) if SMALL else (96, 192))), Geometry("kda", 2, 2, 12, 20)]
 
 if SMALL:
     TIMED = {
@@ -54,10 +58,16 @@ def with_methods(items: Iterable[Any]) -> Iterable[tuple[Any, str]]:
     return zip(items, METHODS, strict=True) if SMALL else itertools.product(items, METHODS)
 
 
+def layout_for(geometry: Geometry, method: str, window: int = 3) -> Layout:
+    """With every width, and a key basis where a calibrated plan would have one."""
+    basis = random_basis(geometry) if (geometry.gate, method) == ("gdn", "readout") else None
+    return make_layout(geometry, method, window, basis=basis)
+
+
 def cases(batch: int) -> Iterator[tuple[str, Layout, torch.Tensor, list[Token]]]:
     """For each gate and method: a name, a layout, pages, and tokens for two windows."""
     for geometry, method in with_methods(GEOMETRIES):
-        layout = make_layout(geometry, method).to(DEVICE)
+        layout = layout_for(geometry, method).to(DEVICE)
         pages = kernels.pack(make_state(geometry, batch).to(DEVICE), layout, "triton")
         tokens = [moved(make_token(geometry, batch), DEVICE) for _ in range(2 * layout.spec.window)]
         yield f"{geometry.gate} {method}", layout, pages, tokens
@@ -67,12 +77,9 @@ def advance(pages: torch.Tensor, tokens: list[Token], layout: Layout) -> torch.T
     return torch.stack([kernels.decode(pages, token, layout, "triton") for token in tokens], dim=1)
 
 
-def kernels_in(dtype: torch.dtype) -> Results:
-    odd = (
-        [Geometry("gdn", 2, 2, 96, 192), Geometry("kda", 2, 2, 12, 20)] if dtype == torch.bfloat16 and not SMALL else []
-    )
-    for geometry, method in with_methods(GEOMETRIES + odd):
-        check_against_reference("triton", DEVICE, geometry, make_layout(geometry, method), dtype, batch=2)
+def kernels_in(dtype: torch.dtype, geometries: list[Geometry] = GEOMETRIES) -> Results:
+    for geometry, method in with_methods(geometries):
+        check_against_reference("triton", DEVICE, geometry, layout_for(geometry, method), dtype, batch=2)
         yield f"{geometry}, {method}"
 
 
@@ -102,7 +109,7 @@ def large_state() -> Results:
 def pool() -> Results:
     """Slots, padding, fresh requests, ragged tokens and drafts, each against plain steps of one request."""
     for geometry, method in with_methods(GEOMETRIES):
-        layout = make_layout(geometry, method, window=2 if SMALL else 3)
+        layout = layout_for(geometry, method, 2 if SMALL else 3)
         check_pool("triton", DEVICE, layout)
         check_drafts("triton", DEVICE, layout)
         yield f"{geometry.gate} {method}"
@@ -186,18 +193,19 @@ def side_stream() -> Results:
 
 
 def sweep() -> Results:
-    """The default method's time under other launch settings, changed one at a time."""
-    changes: list[dict[str, int]] = [
-        {},
-        {"flush_warps": 2},
-        *([] if SMALL else [{"flush_warps": 4}, {"read_warps": 2}]),
-    ]
-    defaults = dict(backend.TUNING)
-    for change, (name, shape) in itertools.product(changes, TIMED.items()):
-        backend.TUNING.update({**defaults, **change})
-        state, plan = make_state(shape.geometry, 1 if SMALL else 128).to(DEVICE), benchmark_plans(shape, 6)["readout"]
-        timing = race({name: packed_workload(plan, state, 1 if SMALL else 2**28, "triton")}, DEVICE, 2 if SMALL else 9)
-        yield {"geometry": name, **backend.TUNING, "microseconds": 1e6 * timing[name].seconds}
+    """The default method's time with the kernels for few heads and for many, to show where `FEW_HEADS` belongs."""
+    for (name, shape), batch in itertools.product(TIMED.items(), [1] if SMALL else [8, 16, 32, 64]):
+        state, plan = make_state(shape.geometry, batch).to(DEVICE), benchmark_plans(shape, 6)["readout"]
+        for kind, backlog.FEW_HEADS in {"few": 2**31, "many": 0}.items():
+            timing = race(
+                {name: packed_workload(plan, state, 1 if SMALL else 2**27, "triton")}, DEVICE, 2 if SMALL else 9
+            )
+            yield {"geometry": name, "batch": batch, "kernels": kind, "microseconds": 1e6 * timing[name].seconds}
+
+
+def layer_speed() -> Results:
+    for batch, drafts, (name, shape) in itertools.product([1] if SMALL else [8, 128, 32, 1], (0, 3), TIMED.items()):
+        yield {"geometry": name, **measure_layers(shape, batch, drafts, DEVICE, *((1, 2) if SMALL else (12, 9)))}
 
 
 def update_speed() -> Results:
@@ -221,9 +229,10 @@ PARTS: dict[str, Callable[[], Results]] = {
     "kernels_fp32": functools.partial(kernels_in, torch.float32),
     "kernels_bf16": functools.partial(kernels_in, torch.bfloat16),
     "kernels_fp16": functools.partial(kernels_in, torch.float16),
+    "kernels_odd": functools.partial(kernels_in, torch.bfloat16, ODD),
     **{
         f.__name__: f
-        for f in (generate, races, large_state, pool, graph, side_stream, sweep, update_speed, model_speed)
+        for f in (generate, races, large_state, pool, graph, side_stream, layer_speed, sweep, update_speed, model_speed)
     },
 }
 

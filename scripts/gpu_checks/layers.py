@@ -1,0 +1,90 @@
+"""The time of a layer's whole step between its projections, as an engine runs it, with FP32, BF16 and packed states."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import hf_stepquant_kernels as kernels
+from hf_stepquant.benchmark.timing import Workload, graphed, race
+from hf_stepquant.calibration.synthetic import synthetic_statistics
+from hf_stepquant.plan import StateShape
+from hf_stepquant_engine import Frame, Group, States, states_for
+from hf_stepquant_kernels import Gates, Geometry, Requests, Token
+from hf_stepquant_kernels.dense import gpu as dense
+from hf_stepquant_kernels.selftest import make_state, make_token, moved
+
+
+def _tokens(geometry: Geometry, count: int, device: torch.device) -> Token:
+    return Token(*(x.contiguous() for x in moved(make_token(geometry, count, torch.bfloat16), device)))
+
+
+def _convolved(token: Token) -> Token:
+    """One launch stands for the engine's convolution, which is the same for every kind of state."""
+    return token._replace(value=F.silu(token.value))
+
+
+def _no_prompts(*_: Any) -> Any:
+    raise AssertionError("A decode step reads no prompts.")
+
+
+def _pool(states: States, layer: int, batch: int) -> Tensor:
+    layout, device = states.layouts[layer], states.device
+    frames = torch.zeros(batch, *states.frame.shape, dtype=torch.uint8, device=device)
+    pages, geometry = states.frame.pages(frames), layout.spec.geometry
+    kernels.pack_into(pages, make_state(geometry, 1).to(device).expand(batch, -1, -1, -1), layout, "triton")
+    states.bind(layer, frames)
+    return frames
+
+
+def _packed_step(states: States, pools: dict[int, Tensor], group: Group, token: Token, gates: Gates) -> None:
+    states.begin([(group, pools)])
+    for layer, frames in pools.items():
+        states.advance(layer, frames, group, _convolved(token), gates, torch.empty_like(token.value), _no_prompts)
+    states.end()
+
+
+def measure_layers(
+    shape: StateShape, batch: int, drafts: int, device: torch.device, layers: int, rounds: int
+) -> dict[str, Any]:
+    """Microseconds a layer and step, in a replayed graph. The dense steps get their gates ready made."""
+    shape, geometry, length = dataclasses.replace(shape, layers=tuple(range(layers))), shape.geometry, drafts + 1
+    plan = synthetic_statistics(shape, "readout", basis=True).plan(6, equal_layers=True)
+    states = states_for("triton", device)(plan, Frame.of(plan, 1, drafts), (0, 1), device, batch)
+    pools = {layer: _pool(states, layer, batch) for layer in shape.layers}
+    # Another token at each step, or the states would learn it and stop changing.
+    tokens = [_tokens(geometry, batch * length, device) for _ in range(plan.window)]
+    gates = Gates(torch.full((geometry.value_heads,), -3.0, device=device), torch.zeros_like(tokens[0].log_decay[0]))
+
+    slots = torch.arange(batch, dtype=torch.int32, device=device)
+    starts = length * torch.arange(batch + 1, dtype=torch.int32, device=device)
+    group = (
+        Group(slice(None), Requests(slots, starts), 1 + slots % length)
+        if drafts
+        else Group(slice(None), Requests(slots), None, batch)
+    )
+    for turn, token in enumerate(tokens):  # Requests join one step apart, so their windows are out of step.
+        joined = Requests(slots.where(slots % plan.window <= turn, -1), group.requests.starts)
+        _packed_step(states, pools, group._replace(requests=joined), token, gates)
+
+    def packed() -> None:
+        for token in tokens:
+            _packed_step(states, pools, group, token, gates)
+
+    def unpacked(held: Tensor) -> None:
+        for token in tokens:
+            for state in held:
+                dense.run(state, _convolved(token), torch.empty_like(token.value), length)
+
+    sizes = layers, batch * length, geometry.value_heads, geometry.key_dim, geometry.value_dim
+    runs = {"packed": packed} | {
+        name: functools.partial(unpacked, torch.zeros(sizes, dtype=dtype, device=device))
+        for name, dtype in {"FP32": torch.float32, "BF16": torch.bfloat16}.items()
+    }
+    timings = race(
+        {name: Workload(graphed(run, device), layers * len(tokens)) for name, run in runs.items()}, device, rounds
+    )
+    return {"batch": batch, "drafts": drafts, "microseconds": {name: 1e6 * x.seconds for name, x in timings.items()}}
