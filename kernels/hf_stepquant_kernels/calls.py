@@ -9,6 +9,8 @@ from .layout import Layout
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 INDICES = (torch.int32, torch.int64)
+# `named(Class, members)` builds a named tuple in a third of the time that the class takes, and a step builds twenty.
+named = tuple.__new__
 
 
 class Token(NamedTuple):
@@ -132,7 +134,7 @@ def checked_call(pages: Tensor, token: Token, layout: Layout, requests: Requests
     described = [None if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in tensors]
     call = (layout.spec.text, layout.rows.device, pages.data_ptr() % 4, *described)
     if (known := _passed.get(call)) is not None:
-        return Pool(pages, layout, requests, *known), token
+        return named(Pool, (pages, layout, requests, *known)), token
     token = checked_token(token, layout)
     pool = checked_pool(pages, layout, requests, len(token.query))
     if all(new is old for new, old in zip((pages, *token, *pool.requests[:3]), tensors, strict=True)):

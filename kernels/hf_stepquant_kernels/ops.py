@@ -121,7 +121,7 @@ def _new_state(pages: Tensor, layout: Layout, requests: Requests) -> Tensor:
 
 def _new_output(pages: Tensor, layout: Layout, requests: Requests, query: Tensor, *_: Any) -> Tensor:
     allocate, geometry = query.new_empty if _serves_all(requests) else query.new_zeros, layout.spec.geometry
-    return allocate((query.shape[0], geometry.value_heads, geometry.value_dim))
+    return allocate(query.shape[0], geometry.value_heads, geometry.value_dim)
 
 
 def _new_drafts(pages: Tensor, layout: Layout, requests: Requests, query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from ..calls import Pool, Token
+from ..calls import Pool, Token, named
 from .driver import count_threads, launch
 from .job import (
     COMMIT,
@@ -15,11 +15,8 @@ from .job import (
     PREFILL,
     UNPACK,
     VERIFY,
-    Batch,
     Job,
     Operands,
-    Pages,
-    Tables,
     Task,
     address,
     operand,
@@ -44,35 +41,25 @@ def _run(
     accepted: Tensor | None = None,
 ) -> None:
     layout, requests, spec = pool.layout, pool.requests, pool.layout.spec
-    slots, starts, accepted = (x if x is None else x.long() for x in (requests.slots, requests.starts, accepted))
+    slots, starts, accepted = [x if x is None else x.long() for x in (requests.slots, requests.starts, accepted)]
     span = spec.sharers if operation in (DECODE, COMMIT) else 1
     threads = count_threads(pool.size * spec.geometry.value_heads // span)
-    job = Job(
-        sizes_of(spec),
-        spec.window_offsets,
-        spec.record_offsets,
-        Tables(layout.rows.data_ptr(), layout.levels.data_ptr(), layout.heads.data_ptr(), address(layout.basis)),
-        Pages(pool.pages.data_ptr(), pool.pages.stride(0), pool.pages.shape[0]),
-        Batch(
-            pool.size,
-            tokens,
-            address(slots),
-            address(starts),
-            address(requests.fresh),
-            requests.padding,
-            address(accepted),
-        ),
-        Task(operation, threads, work_memory(threads).data_ptr(), span, normalize, address(state), address(records)),
-        operands,
-    )
-    launch(run_shares, job)
+    tables = layout.rows.data_ptr(), layout.levels.data_ptr(), layout.heads.data_ptr(), address(layout.basis)
+    pages = pool.pages.data_ptr(), pool.pages.stride(0), pool.pages.shape[0]
+    vectors = address(slots), address(starts), address(requests.fresh)
+    batch = pool.size, tokens, *vectors, requests.padding, address(accepted)
+    task = operation, threads, work_memory(threads).data_ptr(), span, normalize, address(state), address(records)
+    offsets = spec.window_offsets, spec.record_offsets
+    launch(run_shares, named(Job, (sizes_of(spec), *offsets, tables, pages, batch, named(Task, task), operands)))
 
 
 def _run_tokens(
     operation: int, pool: Pool, token: Token, unit_keys: bool, output: Tensor, records: Tensor | None = None
 ) -> None:
-    heads = pool.layout.spec.geometry.value_heads
-    operands = Operands(*[operand(tensor, heads) for tensor in (*token, output)])
+    tensors = *token, output
+    if (forms := pool.notes.get("cpu")) is None:  # all of each operand but its address
+        forms = pool.notes["cpu"] = [operand(tensor, pool.layout.spec.geometry.value_heads)[1:] for tensor in tensors]
+    operands = named(Operands, [(tensor.data_ptr(), *form) for tensor, form in zip(tensors, forms, strict=True)])
     _run(operation, pool, output.shape[0], operands, unit_keys, records=records)
 
 

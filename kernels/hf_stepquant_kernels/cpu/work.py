@@ -95,7 +95,8 @@ _callers = threading.local()
 
 def work_memory(threads: int) -> Tensor:
     """Each Python thread has its own, so several can call the kernels at once."""
-    if len(getattr(_callers, "memory", ())) < threads:
+    if getattr(_callers, "threads", 0) < threads:
+        _callers.threads = threads
         _callers.memory = torch.empty(threads, WORK_FLOATS, dtype=torch.float32, device="cpu")
     return _callers.memory
 

@@ -3,7 +3,7 @@ but for the check of each kernel on its first use."""
 
 from torch import Tensor
 
-from ..calls import Pool, Token
+from ..calls import Pool, Token, named
 from ..gates import Gates
 from ..geometry import round_up
 from .backlog import Backlog, Reading, Variant, commit_records, has_few_heads, reading_of
@@ -11,7 +11,6 @@ from .checking import require_commit, require_dense, require_draft, require_step
 from .dense import through_dense
 from .host import obstacle
 from .inputs import inputs_of
-from .launching import named
 from .requests import copy_pages, format_for, pages_of
 
 __all__ = ["commit", "decode", "obstacle", "pack", "prefill", "prepare", "unpack", "verify"]

@@ -5,11 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..calls import Pool
+from ..calls import Pool, named
 from .basis import change_keys
 from .constants import Call, Format
 from .inputs import Inputs
-from .launching import named
 from .page import Tables
 from .requests import Maybe, Pages, Shares, indices, pages_of, shares_of, tables_of
 from .step import draft_kernel, step_kernel

@@ -7,10 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..calls import Pool, Token
+from ..calls import Pool, Token, named
 from ..gates import Gates
 from .constants import Call, call_of
-from .launching import named
 from .page import load_decay
 from .tiles import aligned_pointer, load_vector
 
@@ -53,22 +52,22 @@ class Given(NamedTuple):
 def _facts_of(token: Token, heads: int) -> tuple[Any, ...]:
     strides = [tensor.stride()[:2] for tensor in token]
     spread = [(x.stride(0) | x.stride(1)) * x.itemsize for x in token if x.ndim == 3]
-    return *strides, tuple(x.dtype for x in token), heads // token.key.shape[1], functools.reduce(int.__or__, spread)
+    return strides, tuple(x.dtype for x in token), heads // token.key.shape[1], functools.reduce(int.__or__, spread)
 
 
 def inputs_of(pool: Pool, token: Token, output: Tensor, unit_keys: bool, gates: Gates | None) -> tuple[Inputs, Call]:
     layout, geometry, (query, key, value, log_decay, beta) = pool.layout, pool.layout.spec.geometry, token
     if (facts := pool.notes.get("triton")) is None:
         facts = pool.notes["triton"] = _facts_of(token, geometry.value_heads)
-    *strides, dtypes, sharers, offsets = facts
-    operands = [named(Operand, (tensor, *each)) for tensor, each in zip(token, strides, strict=False)]
+    strides, dtypes, sharers, offsets = facts
+    operands = [named(Operand, (tensor, *strides[index])) for index, tensor in enumerate(token)]
     stride, head_stride, _ = output.stride()
     operands.append(named(Operand, (output, stride, head_stride)))
     offsets |= query.data_ptr() | key.data_ptr() | value.data_ptr() | output.data_ptr()
     offsets |= (stride | head_stride) * output.itemsize | (log_decay.data_ptr() if log_decay.ndim == 3 else 0)
 
     basis, unused, dtypes = layout.basis, layout.levels, (*dtypes, output.dtype)
-    changed = unused if basis is None else basis.new_empty((beta.shape[0], geometry.key_heads, 3, geometry.key_dim))
+    changed = unused if basis is None else basis.new_empty(beta.shape[0], geometry.key_heads, 3, geometry.key_dim)
     kind = sharers, offsets % 16 == 0, unit_keys, basis is not None
     if gates is None:
         return named(Inputs, (*operands, changed, unused, unused)), call_of(dtypes, *kind)

@@ -13,8 +13,6 @@ from .host import announcing
 
 # Triton assumes nothing of odd numbers above 1.
 _ANY_INT32, _ANY_INT64 = 3, 2**40 + 1
-# `named(Class, members)` builds a named tuple in a third of the time that the class takes, and a step builds twenty.
-named = tuple.__new__
 
 
 class _AnyPointer:

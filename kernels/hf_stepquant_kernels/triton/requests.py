@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..calls import Pool
+from ..calls import Pool, named
 from .constants import Format, format_of
-from .launching import Kernel, named
+from .launching import Kernel
 from .page import Tables
 from .tiles import typed, within
 
