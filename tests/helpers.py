@@ -15,6 +15,8 @@ ASSETS = ROOT / "scripts" / "hf_stepquant_cli" / "demo_assets"
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 TRITON = pytest.param("triton", marks=() if torch.cuda.is_available() else pytest.mark.slow)
+# For what tests/compiled covers without a GPU, in less time than the interpreter would take.
+TRITON_ON_GPU = pytest.param("triton", marks=pytest.mark.gpu)
 HQQ = {"backend": "hqq", "nbits": 8, "q_group_size": 8, "residual_length": 4}
 FAMILY = {"gdn": "qwen3_next", "kda": "kimi_linear"}
 QWEN_27B, KIMI_48B = SHAPES["qwen3.8-27b"], SHAPES["kimi-linear-48b"]

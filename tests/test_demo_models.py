@@ -9,9 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import hf_stepquant as sq
 from hf_stepquant.evaluation.baselines import round_rows
-from hf_stepquant_kernels.selftest import relative_error
 
-from .helpers import ASSETS, TRITON_DEVICE, generate
+from .helpers import ASSETS, generate
 from .plain_decoding import SimulatedCache, decode, divergence
 
 PROMPT_LENGTH = 64
@@ -78,16 +77,6 @@ def test_the_measured_choices_beat_plans_without_them(demo):
         with mock.patch("hf_stepquant.calibration.widths.UPDATE_BITS", (8,)):
             rival = plain.plan(bits)
         assert gain * demo.kl(demo.readout.plan(bits)) < demo.kl(rival), bits
-
-
-@pytest.mark.slow
-def test_generate_on_triton_follows_the_reference(demo):
-    model = AutoModelForCausalLM.from_pretrained(demo.folder).to(TRITON_DEVICE)
-    sq.attach(model, demo.readout.plan(6))
-    prompt = demo.token_ids[:1, :PROMPT_LENGTH].to(TRITON_DEVICE)
-    expected, output = (generate(model, prompt, 16, cache_config={"backend": b})[0] for b in ("reference", "triton"))
-    assert torch.equal(output.sequences, expected.sequences)
-    assert relative_error(output.logits, expected.logits) < 0.01  # A few codes differ by a level.
 
 
 @pytest.mark.skipif(not hasattr(DynamicCache, "get_recurrent_states_to_keep"), reason="needs transformers 5.25")

@@ -20,9 +20,10 @@ from hf_stepquant_kernels.selftest import (
     relative_error,
 )
 
-from ..helpers import FAMILY, TRITON, device_of
+from ..helpers import FAMILY, TRITON, TRITON_ON_GPU, device_of
 
 compiled = pytest.mark.parametrize("backend", ["cpu", TRITON])
+natively = pytest.mark.parametrize("backend", ["cpu", TRITON_ON_GPU])
 every_backend = pytest.mark.parametrize("backend", ["reference", "cpu", TRITON])
 both_gates = pytest.mark.parametrize("gate", ["gdn", "kda"])
 both_methods = pytest.mark.parametrize("method", kernels.METHODS)
@@ -40,7 +41,7 @@ def test_each_width(backend, gate, method, width):
     check(backend, geometry, make_layout(geometry, method, window=2, widths=[width]))
 
 
-@compiled
+@natively
 @both_gates
 @both_methods
 @pytest.mark.parametrize("sizes", [(6, 2, 12, 20), (5, 5, 33, 70), (2, 1, 96, 192), (1, 1, 128, 128)], ids=str)
@@ -49,7 +50,7 @@ def test_mixed_widths_shared_keys_and_odd_sizes(backend, gate, method, sizes):
     check(backend, geometry, make_layout(geometry, method), batch=2 if sizes[2] < 20 else 1)
 
 
-@compiled
+@natively
 @both_gates
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_half_precision_models(backend, gate, dtype):
@@ -80,7 +81,7 @@ def test_keys_as_they_come(backend, gate):
     check(backend, geometry, make_layout(geometry, "readout", window=2), unit_keys=False)
 
 
-@compiled
+@natively
 @pytest.mark.parametrize(
     ("gate", "method", "window"), [("gdn", "readout", 32), ("kda", "readout", 9), ("kda", "paper", 1)]
 )
@@ -89,7 +90,7 @@ def test_the_largest_heads_and_long_windows(backend, gate, method, window):
     check(backend, geometry, make_layout(geometry, method, window))
 
 
-@compiled
+@natively
 @both_gates
 @pytest.mark.parametrize("sizes", [(2, 1, 12, 20), (1, 1, 32, 64)], ids=str)
 def test_updates_that_wait_in_fp16(backend, gate, sizes):
@@ -211,7 +212,7 @@ def test_scales_keep_their_precision_at_extreme_magnitudes(backend, method, magn
     assert errors[1] < 1.2 * errors[0]
 
 
-@pytest.mark.parametrize("backend", ["cpu", pytest.param("triton", marks=pytest.mark.gpu)])
+@natively
 @both_gates
 @both_methods
 def test_a_long_run_ends_as_near_the_exact_state_as_the_reference(backend, gate, method):

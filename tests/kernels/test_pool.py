@@ -23,14 +23,14 @@ from hf_stepquant_kernels.selftest import (
     relative_error,
 )
 
-from ..helpers import FAMILY, TRITON, device_of
+from ..helpers import FAMILY, TRITON, TRITON_ON_GPU, device_of
 
 every_backend = pytest.mark.parametrize("backend", ["reference", "cpu", TRITON])
 both_gates = pytest.mark.parametrize("gate", ["gdn", "kda"])
 both_methods = pytest.mark.parametrize("method", kernels.METHODS)
 
 
-@every_backend
+@pytest.mark.parametrize("backend", ["reference", "cpu", TRITON_ON_GPU])
 @both_gates
 @both_methods
 @pytest.mark.parametrize("check", [check_pool, check_drafts])

@@ -12,7 +12,7 @@ from hf_stepquant.seam import cache_argument
 from hf_stepquant.seam.families import FUNCTIONS, GATES
 from hf_stepquant_kernels.selftest import relative_error
 
-from ..helpers import ROOT, TRITON_DEVICE, forward, generate, mixed_plan, pages_of, run_python, stepwise_logits
+from ..helpers import ROOT, forward, generate, mixed_plan, pages_of, run_python, stepwise_logits
 from .tiny import random_ids
 
 
@@ -35,19 +35,6 @@ def test_a_left_padded_request_decodes_as_it_does_alone(planned):
     assert torch.equal(together.sequences[0, 5:], alone.sequences[0])
     # The prompts differ by FP32 rounding, which may move a few codes by a level.
     assert relative_error(together.logits[0], alone.logits[0]) < 0.01
-
-
-@pytest.mark.slow
-def test_generate_on_triton_follows_the_reference_for_16_tokens(planned):
-    planned, token_ids = planned.to(TRITON_DEVICE), random_ids(batch=1).to(TRITON_DEVICE)
-    output, cache = generate(planned, token_ids, 16, cache_config={"backend": "triton"})
-    assert cache.backend == "triton"
-    # A random model has near ties between tokens, so the others replay these. The demo models must pick the same ones.
-    others = sq.StepQuantRecurrentCache(planned.config, backend="reference"), DynamicCache(config=planned.config)
-    reference, exact = (stepwise_logits(planned, output.sequences[:, :-1], c, token_ids.shape[1]) for c in others)
-    assert relative_error(output.logits[:, 1], reference[:, 0]) < 1e-3  # From the same prompt: a few codes at most.
-    # Each code that differs moves later ones, but far less than rounding moves them all.
-    assert relative_error(output.logits[:, 1:], reference) < 0.25 * relative_error(reference, exact)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
