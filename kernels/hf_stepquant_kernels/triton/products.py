@@ -18,6 +18,7 @@ from .tiles import inverse, largest, takes_ptx, typed
 
 READ_ROWS = tl.constexpr(32)  # the depth of one int8 product
 ROOM = tl.constexpr(2.0**28)  # A plane's weight takes the integers up to 2³⁰.
+PLANE_COUNT = tl.constexpr(len(layout.PLANES))
 FIRST_RUNS = tl.constexpr(tuple(layout.RUNS + layout.runs_of(plane).start for plane in layout.PLANES))
 END_RUNS = tl.constexpr(tuple(layout.RUNS + layout.runs_of(plane).stop for plane in layout.PLANES))
 
@@ -33,7 +34,7 @@ class Levels(NamedTuple):
 @triton.jit
 def load_plane_levels(head: Head, F: tl.constexpr) -> Levels:
     bounds: tl.tuple = ()
-    for index in tl.static_range(len(PLANES)):
+    for index in tl.static_range(PLANE_COUNT):
         bounds += ((tl.load(head.fields + FIRST_RUNS[index]), tl.load(head.fields + END_RUNS[index])),)
     return Levels(load_levels(head, ZERO, F), load_levels(head, SPACING, F), bounds)
 
