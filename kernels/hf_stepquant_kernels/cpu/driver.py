@@ -44,7 +44,7 @@ class _Announcer(event.Listener):
 
 def _source_digest(run_shares: Any) -> str:
     package = Path(__file__).parent.parent
-    paths = sorted({*package.glob("*.py"), *package.glob("cpu/*.py"), Path(inspect.getfile(run_shares.py_func))})
+    paths = sorted({*package.rglob("*.py"), Path(inspect.getfile(run_shares.py_func))})
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
