@@ -1,9 +1,11 @@
 """Bit-packed recurrent state for delta-rule models. Importing this registers `cache_implementation="stepquant"`."""
 
-from . import seam
+from .cache import StepQuantRecurrentCache
 from .calibration import Statistics, calibrate, collect_statistics
+from .hooks import generation, saving
+from .hooks.saving import attach_to_folder
+from .model.binding import attach, get_plan
 from .plan import QuantPlan
-from .seam import StepQuantRecurrentCache, attach, attach_to_folder, get_plan
 
 __all__ = [
     "QuantPlan",
@@ -16,4 +18,5 @@ __all__ = [
     "get_plan",
 ]
 
-seam.install()
+generation.install()
+saving.install()

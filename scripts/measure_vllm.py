@@ -20,7 +20,7 @@ import torch
 import hf_stepquant as sq
 from hf_stepquant.benchmark.models import random_model
 from hf_stepquant.calibration.synthetic import synthetic_statistics
-from hf_stepquant.seam import state_shape
+from hf_stepquant.model.families import state_shape
 
 STATES: dict[str, dict[str, Any]] = {
     "fp32": {"mamba_ssm_cache_dtype": "float32"},

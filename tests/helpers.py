@@ -7,7 +7,8 @@ import torch
 
 import hf_stepquant as sq
 from hf_stepquant.benchmark import SHAPES
-from hf_stepquant.seam import cache_argument, state_shape
+from hf_stepquant.model.calling import cache_argument
+from hf_stepquant.model.families import state_shape
 from hf_stepquant_kernels.selftest import mixed_bits
 
 ROOT = Path(__file__).parent.parent

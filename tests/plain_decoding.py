@@ -2,7 +2,7 @@
 
 from transformers import DynamicCache
 
-from hf_stepquant.seam import state_shape
+from hf_stepquant.model.families import state_shape
 
 from .helpers import stepwise_logits
 

@@ -10,9 +10,12 @@ from .helpers import ROOT
 ORDER = [
     ["hf_stepquant_kernels"],
     ["hf_stepquant.plan"],
-    ["hf_stepquant.seam", "hf_stepquant.data"],
-    ["hf_stepquant.calibration"],
-    ["hf_stepquant"],
+    ["hf_stepquant.model", "hf_stepquant.data"],
+    ["hf_stepquant.layers"],
+    ["hf_stepquant.conversations", "hf_stepquant.calibration"],
+    ["hf_stepquant.cache"],
+    ["hf_stepquant.hooks"],
+    ["hf_stepquant", "hf_stepquant.seam"],
     ["hf_stepquant_engine"],
     ["hf_stepquant.inspection", "hf_stepquant_vllm"],
     ["hf_stepquant.evaluation", "hf_stepquant.benchmark"],
@@ -59,7 +62,7 @@ def test_no_modules_of_the_library_import_each_other():
     assert set(graphlib.TopologicalSorter(graph).static_order()) > set(graph)
 
 
-def test_each_engine_stays_behind_its_seam():
+def test_only_its_plugin_imports_an_engine():
     for module in MODULES:
         libraries = {name.split(".")[0] for name in imports_of(module)}
         assert "vllm" not in libraries or package_of(module) == "hf_stepquant_vllm", module

@@ -6,7 +6,7 @@ import hf_stepquant as sq
 from hf_stepquant.benchmark.whole_model import peak_nbytes
 from hf_stepquant.calibration.synthetic import synthetic_statistics
 from hf_stepquant.inspection import describe_plan, estimate_plan, plan_memory, plot_plan, published_config
-from hf_stepquant.seam import state_shape
+from hf_stepquant.model.families import state_shape
 
 from .helpers import ASSETS, KIMI_48B, QWEN_27B, forward, mixed_plan
 from .models.tiny import FAMILIES, random_ids, tiny_model

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from ..inspection.published import PUBLISHED, published_config
-from ..seam import state_shape
+from ..model.families import state_shape
 
 SHAPES = {name: state_shape(published_config(name)) for name in PUBLISHED}
 

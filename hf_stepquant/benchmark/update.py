@@ -16,8 +16,8 @@ from hf_stepquant_kernels import Geometry, Token
 from hf_stepquant_kernels.dense import dense_step
 
 from ..calibration.synthetic import synthetic_statistics
+from ..layers.intercept import stock_step
 from ..plan import QuantPlan, StateShape
-from ..seam import stock_step
 from .timing import Workload, free_nbytes, graphed, race
 
 # Layers of different widths that a plan is made for. The timed layers cycle through them.

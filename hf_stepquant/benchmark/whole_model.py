@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
+from ..cache import StepQuantRecurrentCache
 from ..calibration.synthetic import synthetic_statistics
-from ..seam import StepQuantRecurrentCache, cache_argument, state_shape
+from ..model.calling import cache_argument
+from ..model.families import state_shape
 from .timing import Workload, free_nbytes, race
 
 PROMPT_LENGTH = 8

@@ -4,10 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from ..data.samples import load_samples
+from ..model.checks import check_layers
+from ..model.families import state_shape
 from ..plan import QuantPlan
-from ..seam import check_layers, state_shape
 from . import paper, readout
-from .prefill import Prefills
+from .passes.prefill import Prefills
 from .statistics import Statistics, budgeted_part, check_budget, pivot_count
 
 __all__ = ["Statistics", "calibrate", "collect_statistics"]

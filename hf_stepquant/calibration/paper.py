@@ -8,9 +8,9 @@ from torch import Tensor
 from hf_stepquant_kernels import PIVOT, WIDTHS
 
 from ..plan import StateShape
-from ..seam import Trace
 from .allocation import allocate_by_multiplier, allocate_exactly
-from .prefill import Prefills, RowErrors
+from .passes.prefill import Prefills, RowErrors
+from .passes.tracing import Trace
 
 HORIZON = 2048
 # The widths on offer at each nominal budget.

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..seam import Trace
-from .adjoint import PROBES, row_weights
 from .basis import balanced_basis
 from .paper import lifetime
-from .prefill import Prefills, RowErrors
-from .sensitivity import head_sensitivity
+from .passes.adjoint import PROBES, row_weights
+from .passes.prefill import Prefills, RowErrors
+from .passes.sensitivity import head_sensitivity
+from .passes.tracing import Trace
 from .widths import READOUT_WIDTHS, error_at
 
 # Layers wait, up to this many bytes of their inputs, so that one backward sweep serves them all.

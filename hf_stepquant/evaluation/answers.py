@@ -11,11 +11,12 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers.utils.logging import tqdm
 
+from ..cache import plan_for
 from ..data.files import CSV_RULES
 from ..data.rows import column_names, find_column, open_rows, with_plain_newlines
 from ..data.tokenizer import saved_tokenizer
+from ..model.calling import evaluating, input_device
 from ..plan import QuantPlan
-from ..seam import evaluating, input_device, plan_for
 
 _COLUMNS = {"prompt": ("prompt", "question", "problem"), "answer": ("answer", "target")}
 LONGER = 1.1

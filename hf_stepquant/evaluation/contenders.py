@@ -10,10 +10,11 @@ from torch import Tensor
 from hf_stepquant_kernels import PIVOT
 
 from ..calibration import Statistics, collect_statistics
+from ..layers.attention import attention_options
 from ..plan import QuantPlan, StateShape
 from ..plan.budget import least_nbytes
-from ..seam import StateFormat, attention_options
 from .baselines import round_dual_scale, round_mixed_rows, round_rows
+from .side_by_side import StateFormat
 
 SWEEP_BITS = (2, 2.5, 3, 3.5, 4, 4.5, 5, 6, 7, 8, 10)
 

@@ -4,9 +4,9 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..cache import plan_for
 from ..data.tokenizer import saved_tokenizer
 from ..plan import QuantPlan
-from ..seam import plan_for
 
 try:
     import lm_eval

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from transformers.utils.logging import tqdm
 
-from ..seam import SideBySide, evaluating, input_device
+from ..model.calling import evaluating, input_device
 from .contenders import Contender
+from .side_by_side import SideBySide
 
 
 class Scores(NamedTuple):

@@ -7,10 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
+from ..cache import plan_for
 from ..data.rows import WIKITEXT
 from ..data.samples import load_samples
+from ..model.checks import check_layers
 from ..plan import QuantPlan
-from ..seam import check_layers, plan_for
 from .contenders import Contender, rivals, under_test
 from .lockstep import Scores, score
 

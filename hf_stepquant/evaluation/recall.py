@@ -4,10 +4,11 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from ..cache import plan_for
 from ..data.samples import load_samples
 from ..data.tokenizer import saved_tokenizer
+from ..model.checks import check_layers
 from ..plan import QuantPlan
-from ..seam import check_layers, plan_for
 from .contenders import rivals, under_test
 from .lockstep import score
 from .probes import make_probes, word_ids

@@ -6,8 +6,8 @@ from typing import Any
 from hf_stepquant_kernels import STORED_WIDTHS
 
 from ..calibration.synthetic import synthetic_statistics
+from ..model.families import state_shape
 from ..plan import QuantPlan
-from ..seam import state_shape
 
 
 def describe_plan(plan: QuantPlan) -> dict[str, Any]:

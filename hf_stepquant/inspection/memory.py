@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
+from ..cache import resolve_plan
+from ..layers.attention import attention_options, quantised_nbytes
 from ..plan import QuantPlan
-from ..seam import MetaModel, attention_options, quantised_nbytes, resolve_plan
+from .sizing import MetaModel
 
 MAX_CONTEXT = 2**22
 ADVISED_CHUNK = 512

@@ -10,8 +10,9 @@ from rich.console import Console
 import hf_stepquant as sq
 from hf_stepquant.calibration.statistics import budgeted_part, check_budget, pivot_count
 from hf_stepquant.inspection import describe_plan
+from hf_stepquant.model.binding import marked_default
+from hf_stepquant.model.families import state_shape
 from hf_stepquant.plan import StateShape
-from hf_stepquant.seam import marked_default, state_shape
 
 from .inspection import summary
 from .loading import Source, data_source

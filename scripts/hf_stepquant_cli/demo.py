@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import hf_stepquant as sq
 from hf_stepquant.evaluation.contenders import FP32, packed
 from hf_stepquant.evaluation.lockstep import score
-from hf_stepquant.seam import cache_argument
+from hf_stepquant.model.calling import cache_argument
 
 from .reporting import Report
 

@@ -7,9 +7,10 @@ from typing import Any
 from rich.console import Console
 
 import hf_stepquant as sq
+from hf_stepquant.cache import plan_for
 from hf_stepquant.evaluation import compare_answers, evaluate_plan, evaluate_recall, plot_drift, plot_recall, plot_sweep
 from hf_stepquant.evaluation.answers import read_questions
-from hf_stepquant.seam import marked_default, marked_digest, plan_for
+from hf_stepquant.model.binding import marked_default, marked_digest
 
 from .loading import Source, data_source, parse_attention
 from .reporting import Report, table

@@ -8,7 +8,7 @@ from rich.console import Console
 from transformers import TextStreamer
 
 from hf_stepquant.evaluation.answers import encode_prompt, end_tokens
-from hf_stepquant.seam import cache_argument, input_device
+from hf_stepquant.model.calling import cache_argument, input_device
 
 from .loading import Source, parse_attention
 from .reporting import Report, printable, size

@@ -14,7 +14,7 @@ from hf_stepquant.calibration.synthetic import synthetic_statistics
 from hf_stepquant.calibration.widths import READOUT_WIDTHS
 from hf_stepquant.inspection import describe_plan, estimate_plan, plan_memory, plot_memory, plot_plan, published_config
 from hf_stepquant.inspection.published import PUBLISHED
-from hf_stepquant.seam import marked_digest
+from hf_stepquant.model.binding import marked_digest
 from hf_stepquant_vllm.capacity import Engine, predict_capacity
 from hf_stepquant_vllm.families import FAMILIES
 

@@ -13,8 +13,10 @@ from transformers import AutoConfig
 
 from hf_stepquant.data.rows import DATASET_NAME
 from hf_stepquant.data.tokenizer import load_tokenizer
+from hf_stepquant.inspection.sizing import auto_class
+from hf_stepquant.layers.attention import attention_options
+from hf_stepquant.model.families import state_shape
 from hf_stepquant.plan.files import is_mistyped_path, not_found
-from hf_stepquant.seam import attention_options, auto_class, state_shape
 
 
 @contextlib.contextmanager

@@ -139,7 +139,7 @@ def evaluate(
     attention_bits: AttentionBits = None,
     plots: Plots = None,
     record: Annotated[bool, Option("--record", help="Keep the results in the plan's file and card.")] = False,
-    batch_size: Annotated[int, Option(min=1, help="Sequences decoded together.")] = 4,
+    batch_size: Annotated[int, Option(min=1, help="Probes decoded together.")] = 4,
     data: Data = None,
     column: Column = None,
     num_samples: NumSamples = 8,

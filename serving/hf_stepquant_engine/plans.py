@@ -5,9 +5,9 @@ import os
 from typing import Any
 
 from hf_stepquant import QuantPlan
+from hf_stepquant.model.binding import check_shape, marked_digest
 from hf_stepquant.plan import StateShape
 from hf_stepquant.plan.budget import uncalibrated_plan
-from hf_stepquant.seam import check_shape, marked_digest
 
 from .frame import Frame
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from hf_stepquant.model.families import state_shape
 from hf_stepquant.plan import StateShape
-from hf_stepquant.seam import state_shape
 from hf_stepquant_kernels import Geometry
 
 FAMILIES = ("qwen3_next", "qwen3_5", "qwen3_5_moe", "kimi_linear")

@@ -9,8 +9,10 @@ import torch
 from transformers import DynamicCache
 
 import hf_stepquant as sq
-from hf_stepquant.calibration import adjoint, paper, prefill, readout
-from hf_stepquant.seam import state_shape, trace_layers
+from hf_stepquant.calibration import paper, readout
+from hf_stepquant.calibration.passes import adjoint, prefill
+from hf_stepquant.calibration.passes.tracing import trace_layers
+from hf_stepquant.model.families import state_shape
 from hf_stepquant_kernels import PIVOT, build_layout, normalize, round_trip
 
 from ..helpers import forward

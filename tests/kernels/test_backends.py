@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import hf_stepquant_kernels as kernels
+from hf_stepquant.layers.intercept import stock_step
 from hf_stepquant.plan import StateShape
-from hf_stepquant.seam import stock_step
 from hf_stepquant_kernels import PIVOT, WIDTHS, Geometry
 from hf_stepquant_kernels.dense import dense_step
 from hf_stepquant_kernels.layout import widths_of

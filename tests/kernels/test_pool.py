@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hf_stepquant_kernels as kernels
+from hf_stepquant.layers.intercept import stock_step
 from hf_stepquant.plan import StateShape
-from hf_stepquant.seam import stock_step
 from hf_stepquant_kernels import Geometry, Requests, Token
 from hf_stepquant_kernels.pooltest import check_drafts, check_pool
 from hf_stepquant_kernels.selftest import (

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, DynamicCache, cache_utils
 
 import hf_stepquant as sq
 from hf_stepquant.inspection import estimate_plan, plan_memory, published_config
-from hf_stepquant.seam.attention import can_reorder, is_quantised
+from hf_stepquant.layers.attention import can_reorder, is_quantised
 from hf_stepquant_kernels.selftest import relative_error
 
 from ..helpers import HQQ, forward, generate, held_nbytes, mixed_plan, stepwise_logits

@@ -9,8 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache, GenerationConfig
 
 import hf_stepquant as sq
-from hf_stepquant.seam import cache_argument
-from hf_stepquant.seam.families import FUNCTIONS
+from hf_stepquant.model.calling import cache_argument
+from hf_stepquant.model.families import FUNCTIONS
 
 from ..helpers import ROOT, generate, mixed_plan, run_python
 from .tiny import random_ids, tiny_model

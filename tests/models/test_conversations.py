@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM, cache_utils
 
 import hf_stepquant as sq
-from hf_stepquant.seam.conversations import CONVERSATION_FILE
+from hf_stepquant.conversations.file import CONVERSATION_FILE
 from hf_stepquant_kernels.selftest import relative_error
 
 from ..helpers import ASSETS, HQQ, ROOT, forward, generate, held_nbytes, mixed_plan, run_python, stepwise_logits

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import DynamicCache, PreTrainedTokenizerFast, TextIteratorStreamer, pipeline
 
 import hf_stepquant as sq
-from hf_stepquant.seam import cache_argument
+from hf_stepquant.model.calling import cache_argument
 from hf_stepquant_kernels import round_trip
 from hf_stepquant_kernels.selftest import relative_error
 

@@ -7,7 +7,7 @@ import torch
 from transformers import DynamicCache
 
 import hf_stepquant as sq
-from hf_stepquant.seam.state import PackedState
+from hf_stepquant.layers.state import PackedState
 from hf_stepquant_kernels.selftest import relative_error
 
 from ..helpers import forward, generate, pages_of

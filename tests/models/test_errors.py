@@ -10,7 +10,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import hf_stepquant as sq
-from hf_stepquant.seam import cache_argument
+from hf_stepquant.model.calling import cache_argument
 
 from ..helpers import ASSETS, folder_contents, forward, generate, mixed_plan
 from .tiny import random_ids, tiny_model

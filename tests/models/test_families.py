@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache
 
 import hf_stepquant as sq
-from hf_stepquant.seam.families import GATES
+from hf_stepquant.model.families import GATES
 from hf_stepquant_kernels.selftest import relative_error
 
 from ..helpers import generate, mixed_plan, pages_of, stepwise_logits

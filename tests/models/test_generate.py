@@ -8,8 +8,8 @@ import torch
 from transformers import DynamicCache
 
 import hf_stepquant as sq
-from hf_stepquant.seam import cache_argument
-from hf_stepquant.seam.families import FUNCTIONS, GATES
+from hf_stepquant.model.calling import cache_argument
+from hf_stepquant.model.families import FUNCTIONS, GATES
 from hf_stepquant_kernels.selftest import relative_error
 
 from ..helpers import ROOT, forward, generate, mixed_plan, pages_of, run_python, stepwise_logits
@@ -194,7 +194,7 @@ def test_a_layer_that_does_not_normalise_its_keys_is_followed(model, backend, mo
 
     for name in FUNCTIONS[GATES[model.config.model_type]]:
         monkeypatch.setattr(module, name, unnormalized(getattr(module, name)))
-    monkeypatch.setattr("hf_stepquant.seam.cache.intercept", lambda family: None)
+    monkeypatch.setattr("hf_stepquant.cache.intercept", lambda family: None)
     token_ids, cache = (
         random_ids(),
         sq.StepQuantRecurrentCache(model.config, mixed_plan(model, "readout", [8]), backend=backend),

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import hf_stepquant as sq
-from hf_stepquant.seam.recurrence import listener
+from hf_stepquant.layers.intercept import listener
 
 from ..helpers import ROOT, generate, mixed_plan, run_python
 from .tiny import random_ids, tiny_model

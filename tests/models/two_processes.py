@@ -25,7 +25,7 @@ TOKEN_IDS = random_ids(batch=5, length=24)
 
 
 def alone(model, method):
-    with mock.patch("hf_stepquant.calibration.team.is_whole", return_value=False):
+    with mock.patch("hf_stepquant.calibration.passes.team.is_whole", return_value=False):
         return sq.calibrate(model, TOKEN_IDS, method=method)
 
 

@@ -9,7 +9,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.transformers_utils.configs.kimi_linear import KimiLinearConfig
 
 from hf_stepquant.calibration.synthetic import synthetic_statistics
-from hf_stepquant.seam import state_shape
+from hf_stepquant.model.families import state_shape
 from hf_stepquant_vllm.families import served_shape
 
 from ..helpers import ASSETS, QWEN_27B, run_python

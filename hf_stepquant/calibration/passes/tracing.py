@@ -9,10 +9,10 @@ from torch import Tensor
 
 from hf_stepquant_kernels import normalize
 
-from ..plan import StateShape
-from .calling import evaluating, input_device
-from .recurrence import listening
-from .sharding import gather_heads, head_share
+from ...layers.intercept import listening
+from ...model.calling import evaluating, input_device
+from ...model.sharding import gather_heads, head_share
+from ...plan import StateShape
 
 
 class Trace(NamedTuple):

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..plan import StateShape
-from .calling import evaluating, input_device
-from .recurrence import listening
-from .sharding import gather_heads, head_share
+from ...layers.intercept import listening
+from ...model.calling import evaluating, input_device
+from ...model.sharding import gather_heads, head_share
+from ...plan import StateShape
 
 RMS_EPS = 1e-6  # Of the norm that follows each head.
 

@@ -11,11 +11,7 @@ from typing import Any
 
 from transformers import AutoConfig, GenerationConfig, GenerationMixin, PreTrainedModel
 
-from ..plan import QuantPlan
-from ..plan.card import update_card
-from ..plan.files import replace_file
-from ..plan.tensor_file import FOLDER
-from .binding import (
+from ..model.binding import (
     MARKER,
     attach,
     attached_plan,
@@ -28,9 +24,13 @@ from .binding import (
     note_problem,
     refresh_marker,
 )
-from .families import text_config
+from ..model.families import text_config
+from ..model.patching import wrap_if_there
+from ..plan import QuantPlan
+from ..plan.card import update_card
+from ..plan.files import replace_file
+from ..plan.tensor_file import FOLDER
 from .generation import NAME, guard_own_loop
-from .patching import wrap_if_there
 
 logger = logging.getLogger("hf_stepquant")
 

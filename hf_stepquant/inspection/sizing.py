@@ -13,11 +13,11 @@ from transformers import (
     DynamicCache,
 )
 
-from .attention import quantise_attention
-from .calling import cache_argument
-from .families import state_shape
+from ..layers.attention import quantise_attention
+from ..layers.intercept import listening
+from ..model.calling import cache_argument
+from ..model.families import state_shape
 from .peak import FusedAttention, Tally, recurrence
-from .recurrence import listening
 
 
 class Footprint(NamedTuple):

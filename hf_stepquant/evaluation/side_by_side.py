@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..layers.attention import CheckedCache, attention_options, quantise_attention
+from ..layers.intercept import listening
+from ..layers.packed import PackedLayer
+from ..layers.state import Workspace
+from ..layers.step import advance
+from ..model.calling import cache_argument
+from ..model.families import state_shape
 from ..plan import QuantPlan
-from .advancing import advance
-from .attention import CheckedCache, attention_options, quantise_attention
-from .calling import cache_argument
-from .families import state_shape
-from .layer import PackedLayer
-from .recurrence import listening
-from .state import Workspace
 
 # A plan, or `rounding(state, layer_idx)` for an FP32 state that imitates a format whenever it is stored.
 StateFormat = QuantPlan | Callable[[Tensor, int], Tensor]

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..model.calling import layer_devices, unwrapped
 from ..plan import QuantPlan
 from ..plan.tensor_file import Mismatch, TensorFile
-from .calling import layer_devices, unwrapped
-from .contents import check_keepable, export_layer, import_layer, under
+from .tensors import check_keepable, export_layer, import_layer, under
 
 CONVERSATION_FILE = TensorFile("conversation", version=1, max_nbytes=2**36, remedy="read the conversation's text again")
 MAX_TOKENS = 2**24

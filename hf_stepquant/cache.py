@@ -13,18 +13,18 @@ import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, StaticCache
 
-from ..plan import QuantPlan
-from ..plan.budget import uncalibrated_plan
-from . import batching
-from .advancing import expect
-from .attention import attention_options, can_reorder, check_groups, is_quantised, quantise_attention
-from .binding import check_fits, get_plan, marked_plan
-from .calling import unwrapped
-from .conversations import load_conversation, save_conversation
-from .families import state_shape, text_config
-from .layer import PackedLayer
-from .recurrence import intercept
-from .state import PackedState, Workspace
+from .conversations import batching
+from .conversations.file import load_conversation, save_conversation
+from .layers.attention import attention_options, can_reorder, check_groups, is_quantised, quantise_attention
+from .layers.intercept import intercept
+from .layers.packed import PackedLayer
+from .layers.state import PackedState, Workspace
+from .layers.step import expect
+from .model.binding import check_fits, get_plan, marked_plan
+from .model.calling import unwrapped
+from .model.families import state_shape, text_config
+from .plan import QuantPlan
+from .plan.budget import uncalibrated_plan
 
 logger = logging.getLogger("hf_stepquant")
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hf_stepquant_kernels import Token
 
-from .layer import PackedLayer
+from .packed import PackedLayer
 from .state import PackedState
 
 # A first prompt's call brings no state, and nothing else that names its cache.

@@ -10,8 +10,8 @@ from transformers import DynamicLayer, StaticLayer
 
 from hf_stepquant_kernels.portable import export_pages, import_pages
 
-from .attention import is_quantised
-from .layer import PackedLayer
+from ..layers.attention import is_quantised
+from ..layers.packed import PackedLayer
 
 # Sparse attention keeps these beside its keys, under names that depend on the version of transformers.
 _INDEXES = ("compressed_states", "compression_tails")

@@ -14,9 +14,9 @@ from transformers.utils.logging import tqdm
 
 from hf_stepquant_kernels import Layout, build_layout, round_trip
 
-from ..plan import StateShape
-from ..seam import Trace, trace_layers
+from ...plan import StateShape
 from .team import Team
+from .tracing import Trace, trace_layers
 
 MAX_STATES = 64
 # States are sampled at multiples of the prefill functions' chunk, so that stopping there wastes no work.

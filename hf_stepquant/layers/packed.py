@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import LinearAttentionLayer
 
+from ..model.sharding import head_share
 from ..plan import QuantPlan
-from .sharding import head_share
 from .state import PackedState, Workspace
 
 

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from accelerate import PartialState
 from torch import Tensor
 
-from ..seam import is_whole
+from ...model.sharding import is_whole
 
 
 class Team:

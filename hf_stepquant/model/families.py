@@ -5,7 +5,7 @@ from typing import Any
 from hf_stepquant_kernels import Geometry
 
 from ..plan import StateShape
-from .bypass import remote_code
+from .checks import remote_code
 
 GATES = {
     "qwen3_next": "gdn",

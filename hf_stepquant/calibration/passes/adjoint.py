@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..seam import RMS_EPS, Trace
+from .gradients import RMS_EPS
+from .tracing import Trace
 
 PROBES = 16
 _BLOCK = 32

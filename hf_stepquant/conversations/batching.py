@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .contents import check_keepable, convolution_states, fill_attention, fill_packed, keys_and_values
-from .conversations import count_tokens
-from .layer import PackedLayer
+from ..layers.packed import PackedLayer
+from .file import count_tokens
+from .tensors import check_keepable, convolution_states, fill_attention, fill_packed, keys_and_values
 
 
 def _check(cache: Any) -> int:

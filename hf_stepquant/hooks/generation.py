@@ -9,11 +9,11 @@ from typing import Any
 from transformers import Cache, DynamicCache, GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.generation import configuration_utils
 
-from .attention import attention_options
-from .binding import get_plan, has_plan, packs_by_default
-from .bypass import check_layers
-from .cache import StepQuantRecurrentCache, resolve_plan
-from .patching import absence, wrap_if_there
+from ..cache import StepQuantRecurrentCache, resolve_plan
+from ..layers.attention import attention_options
+from ..model.binding import get_plan, has_plan, packs_by_default
+from ..model.checks import check_layers
+from ..model.patching import absence, wrap_if_there
 
 logger = logging.getLogger("hf_stepquant")
 

@@ -18,11 +18,11 @@ from transformers.cache_utils import LinearAttentionLayer
 
 from hf_stepquant_kernels import Token
 
+from ..model.families import FUNCTIONS, GATES
+from ..model.patching import absence, wrap
 from ..plan import StateShape
-from .advancing import advance, expect, start, take_expected
-from .families import FUNCTIONS, GATES
-from .patching import absence, wrap
 from .state import PackedState
+from .step import advance, expect, start, take_expected
 
 # When set, this takes every call that this thread makes without a packed state, as `listener(stock, *arguments)`.
 listener: contextvars.ContextVar[Callable[..., Any] | None] = contextvars.ContextVar("listener", default=None)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..seam import head_gradients
+from .gradients import head_gradients
 from .prefill import Prefills
 
 logger = logging.getLogger("hf_stepquant")

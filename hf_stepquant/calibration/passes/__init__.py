@@ -1,0 +1,1 @@
+"""Running the model on the calibration samples, and what is measured along the way."""

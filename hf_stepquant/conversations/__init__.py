@@ -1,0 +1,1 @@
+"""Saving, loading, joining and splitting caches."""

@@ -1,0 +1,1 @@
+"""What importing hf_stepquant adds to transformers: the cache's name in `generate`, and plans in saved models."""
