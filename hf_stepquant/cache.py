@@ -16,10 +16,9 @@ from transformers import Cache, DynamicCache, StaticCache
 from .conversations import batching
 from .conversations.file import load_conversation, save_conversation
 from .layers.attention import attention_options, can_reorder, check_groups, is_quantised, quantise_attention
-from .layers.intercept import intercept
+from .layers.intercept import expect, intercept
 from .layers.packed import PackedLayer
 from .layers.state import PackedState, Workspace
-from .layers.step import expect
 from .model.binding import check_fits, get_plan, marked_plan
 from .model.calling import unwrapped
 from .model.families import state_shape, text_config

@@ -20,6 +20,8 @@ from tokenizers import ByteLevelBPETokenizer
 from tqdm import trange
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from hf_stepquant.model.families import RULES
+
 HELD_OUT = ["library/ctypes", "library/idle", "library/os"]
 CALIBRATION = ["tutorial/errors", "library/queue", "tutorial/modules", "library/json"]
 TOKENS_PER_STEP = 2048
@@ -64,7 +66,6 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "mlp_layer_types": ["dense"] * 4,
     },
 }
-CHUNK_FUNCTIONS = {"gdn": "torch_chunk_gated_delta_rule", "kda": "chunk_kimi_delta_attention"}
 
 
 def read_manual(sources: Path) -> dict[str, str]:
@@ -178,7 +179,9 @@ def main() -> None:
 
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHARED, **FAMILIES[args.gate]))
     spread_gates(model)
-    with mock.patch.object(sys.modules[type(model).__module__], CHUNK_FUNCTIONS[args.gate], chunked_delta_rule):
+    with mock.patch.object(
+        sys.modules[type(model).__module__], RULES[model.config.model_type].functions[1], chunked_delta_rule
+    ):
         train(model, tokens, args.steps)
 
     model.save_pretrained(args.output / args.gate)

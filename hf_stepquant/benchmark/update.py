@@ -16,7 +16,7 @@ from hf_stepquant_kernels import Geometry, Token
 from hf_stepquant_kernels.dense import dense_step
 
 from ..calibration.synthetic import synthetic_statistics
-from ..layers.intercept import stock_step
+from ..model.families import stock_step
 from ..plan import QuantPlan, StateShape
 from .timing import Workload, free_nbytes, graphed, race
 

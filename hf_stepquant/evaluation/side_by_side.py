@@ -6,13 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_stepquant_kernels import Token
+
 from ..layers.attention import CheckedCache, attention_options, quantise_attention
 from ..layers.intercept import listening
 from ..layers.packed import PackedLayer
 from ..layers.state import Workspace
-from ..layers.step import advance
+from ..layers.step import run_packed, start_packed
 from ..model.calling import cache_argument
 from ..model.families import state_shape
+from ..model.rules import Call
 from ..plan import QuantPlan
 
 # A plan, or `rounding(state, layer_idx)` for an FP32 state that imitates a format whenever it is stored.
@@ -37,10 +40,11 @@ class SideBySide:
     def __call__(self, token_ids: Tensor) -> Tensor:
         layers = iter(self._shape.layers)
 
-        def listen(stock: Callable[..., Any], *inputs: Tensor, g: Tensor, beta: Tensor, **options: Any) -> Any:
-            index, shares = next(layers), zip(*(x.split(len(token_ids)) for x in (*inputs, g, beta)), strict=True)
-            outputs = [self._advance(stock, index, number, share, options) for number, share in enumerate(shares)]
-            return torch.cat(outputs), g.new_zeros(len(g), 1)
+        def listen(call: Call) -> tuple[Tensor, Tensor]:
+            index, shares = next(layers), zip(*(x.split(len(token_ids)) for x in call.token), strict=True)
+            calls = [call._replace(token=Token(*share)) for share in shares]
+            output = torch.cat([self._run_format(number, index, each) for number, each in enumerate(calls)])
+            return output, output.new_zeros(len(output), 1)  # The stock cache gets a placeholder for the state.
 
         with listening(self._shape, listen):
             logits = self._model(token_ids.repeat(len(self._formats), 1), **self._options, logits_to_keep=1).logits
@@ -48,17 +52,13 @@ class SideBySide:
             raise RuntimeError("Some delta-rule layers did not call transformers' own recurrence.")
         return logits[:, -1].unflatten(0, (len(self._formats), -1))
 
-    def _advance(
-        self, stock: Callable[..., Any], index: int, number: int, inputs: Sequence[Tensor], options: dict[str, Any]
-    ) -> Tensor:
-        kind, states, (query, key, value, g, beta) = self._formats[number], self._states[index], inputs
-        options = {**options, "initial_state": states[number], "output_final_state": True}
+    def _run_format(self, number: int, index: int, call: Call) -> Tensor:
+        kind, states = self._formats[number], self._states[index]
         if not isinstance(kind, QuantPlan):
-            output, state = stock(query, key, value, g=g, beta=beta, **options)
+            output, state = call.run_stock(call.token, states[number])
             states[number] = kind(state, index)
-            return output
-        if states[number] is None:
-            layer = PackedLayer(kind, index, self._workspace, 1)
-            options |= {"initial_state": layer.state_for(len(value), value.shape[2], value.device), "is_first": True}
-        output, states[number] = advance(stock, query, key, value, g, beta, **options)
+        elif states[number] is None:
+            output, states[number] = start_packed(PackedLayer(kind, index, self._workspace, 1), call)
+        else:
+            output, _ = run_packed(call._replace(state=states[number]))
         return output

@@ -1,7 +1,6 @@
 """The most memory that reading a prompt takes, found by counting the meta tensors that are alive."""
 
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +9,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from hf_stepquant_kernels import Token
+
+from ..model.rules import Call, Handler
 
 # transformers' chunk function loops in Python, so it is run on these many tokens, and a line is drawn through both.
 _SHORT, _LONG = 256, 512
@@ -50,18 +53,17 @@ class FusedAttention(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def recurrence(tally: Tally, fused: bool) -> Callable[..., Any]:
+def recurrence(tally: Tally, fused: bool) -> Handler:
     """A listener that takes the memory of transformers' chunk function, or of a fused kernel, and keeps no state."""
     known: dict[int, int] = {}
 
-    def listen(stock: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
-        length = value.shape[1]
+    def listen(call: Call) -> tuple[Tensor, Tensor]:
+        value, length = call.token.value, call.token.value.shape[1]
 
         def taken(tokens: int) -> int:
             if tokens not in known:
-                inputs = {name: options[name][:, :tokens] for name in ("g", "beta")}
                 peak, tally.peak = tally.peak, tally.alive
-                stock(*(x[:, :tokens] for x in (query, key, value)), **{**options, **inputs, "initial_state": None})
+                call.run_stock(Token(*(x[:, :tokens] for x in call.token)), None)
                 known[tokens], tally.peak = tally.peak - tally.alive, peak
             return known[tokens]
 

@@ -1,14 +1,14 @@
 """Intercepting the functions that a family's layers call with their state.
 
-A packed state takes the packed path. So does a prompt that is about to be packed. Any other call passes through
-untouched, unless calibration is listening.
+A call with a packed state runs on our kernels, and so does a packed layer's first prompt. Any other call goes to
+transformers' own function, unless calibration or evaluation is listening.
 """
 
 import contextlib
 import contextvars
 import functools
-import importlib
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,60 +16,41 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import LinearAttentionLayer
 
-from hf_stepquant_kernels import Token
-
-from ..model.families import FUNCTIONS, GATES
+from ..model.families import RULES
 from ..model.patching import absence, wrap
+from ..model.rules import Call, DeltaRule, Handler, modeling
 from ..plan import StateShape
+from .packed import PackedLayer
 from .state import PackedState
-from .step import advance, expect, start, take_expected
+from .step import needs_gradients, run_packed, start_packed
 
-# When set, this takes every call that this thread makes without a packed state, as `listener(stock, *arguments)`.
-listener: contextvars.ContextVar[Callable[..., Any] | None] = contextvars.ContextVar("listener", default=None)
-
+# When set, this handles every call that this thread makes without a packed state.
+listener: contextvars.ContextVar[Handler | None] = contextvars.ContextVar("listener", default=None)
+_expected: contextvars.ContextVar[weakref.ref[PackedLayer] | None] = contextvars.ContextVar("expected", default=None)
 _lock = threading.Lock()
-
-
-def _modeling(family: str) -> Any:
-    return importlib.import_module(f"transformers.models.{family}.modeling_{family}")
-
-
-def stock_step(shape: StateShape) -> Callable[[Tensor, Token], Tensor]:
-    """transformers' own decode step, as a function that updates a dense state as its cache does."""
-    function = getattr(_modeling(shape.model_type), FUNCTIONS[shape.geometry.gate][0])
-
-    def step(state: Tensor, token: Token) -> Tensor:
-        query, key, value, g, beta = (x[:, None] for x in token)
-        query, key = (x.repeat_interleave(value.shape[2] // x.shape[2], dim=2) for x in (query, key))
-        options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
-        output, updated = function(query, key, value, g=g, beta=beta, initial_state=state, **options)
-        state.copy_(updated)
-        return output[:, 0]
-
-    return step
 
 
 def intercept(family: str) -> None:
     """Wrap one family's functions. A family that nobody packs is never imported or touched."""
-    module = _modeling(family)
-    needed = [(LinearAttentionLayer, "update_conv_state"), *((module, name) for name in FUNCTIONS[GATES[family]])]
-    for owner, name in needed:
+    module, rule = modeling(family), RULES[family]
+    for owner, name in [(LinearAttentionLayer, "update_conv_state"), *((module, name) for name in rule.functions)]:
         if not hasattr(owner, name):
             raise ImportError(absence(owner, name, f"{family} models"))
+    around_function, around_module = _wrappers(rule)
     with _lock:
         wrap(LinearAttentionLayer, "update_conv_state", _around_convolution)
-        for name in FUNCTIONS[GATES[family]]:
+        for name in rule.functions:
             function = getattr(module, name)
             if isinstance(function, torch.nn.Module):
                 # With `kernels` installed each is a module, of a class of its own. Replacing it would break pickling,
                 # and `use_kernels=True` may replace its `forward`.
-                wrap(type(function), "__call__", _around_call)
+                wrap(type(function), "__call__", around_module)
             else:
-                wrap(module, name, _around_function)
+                wrap(module, name, around_function)
 
 
 @contextlib.contextmanager
-def listening(shape: StateShape, listen: Callable[..., Any]) -> Iterator[None]:
+def listening(shape: StateShape, listen: Handler) -> Iterator[None]:
     intercept(shape.model_type)
     reset = listener.set(listen)
     try:
@@ -78,26 +59,50 @@ def listening(shape: StateShape, listen: Callable[..., Any]) -> Iterator[None]:
         listener.reset(reset)
 
 
+def expect(layer: Any) -> None:
+    """Record which cache layer is about to run: a first prompt passes no state to identify it."""
+    if not torch.compiler.is_compiling():
+        _expected.set(weakref.ref(layer) if isinstance(layer, PackedLayer) else None)
+
+
+def _take_expected() -> PackedLayer | None:
+    expected = _expected.get()
+    _expected.set(None)
+    return None if expected is None else expected()
+
+
 def _around_convolution(stock: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
-    """Every cache's layers come through here just before their recurrence, so what was expected is never stale."""
+    """A layer of any cache updates its convolution state just before it calls its recurrence."""
     expect(None if layer.has_previous_state[0] else layer)
     return stock(layer, *args, **kwargs)
 
 
-def _around_call(call: Callable[..., Any], module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return _around_function(functools.partial(call, module), *args, **kwargs)
+def _first_prompt(layer: PackedLayer, call: Call) -> tuple[Tensor, Any]:
+    if call.state is None and call.is_cached and not needs_gradients(call.token):
+        return start_packed(layer, call)
+    return call.run_stock(call.token, call.state)
 
 
-def _around_function(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    layer = None if torch.compiler.is_compiling() else take_expected()
-    if isinstance(kwargs.get("initial_state"), PackedState):
-        return advance(stock, *args, **kwargs)
-    if torch.compiler.is_compiling():
-        return stock(*args, **kwargs)
-    if (listen := listener.get()) is None:
-        return start(stock, layer, *args, **kwargs)
-    listener.set(None)  # A kernelized function calls a copy of itself, which is the same call.
-    try:
-        return listen(stock, *args, **kwargs)
-    finally:
-        listener.set(listen)
+@functools.cache
+def _wrappers(rule: DeltaRule) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """For a rule's functions, and for modules that stand for them. Cached, so that `wrap` recognises them again."""
+
+    def around_function(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        is_compiling = torch.compiler.is_compiling()
+        layer = None if is_compiling else _take_expected()
+        if isinstance(rule.state_in(args, kwargs), PackedState):
+            return rule.serve(run_packed, stock, *args, **kwargs)
+        if not is_compiling and (listen := listener.get()) is not None:
+            reset = listener.set(None)  # A function from `kernels` calls a copy of itself, which must not count again.
+            try:
+                return rule.serve(listen, stock, *args, **kwargs)
+            finally:
+                listener.reset(reset)
+        if layer is None:
+            return stock(*args, **kwargs)
+        return rule.serve(functools.partial(_first_prompt, layer), stock, *args, **kwargs)
+
+    def around_module(call: Callable[..., Any], module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return around_function(functools.partial(call, module), *args, **kwargs)
+
+    return around_function, around_module

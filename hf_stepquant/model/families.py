@@ -1,34 +1,21 @@
 """The model families that have delta-rule layers, and reading their geometry from a config."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
-from hf_stepquant_kernels import Geometry
+from torch import Tensor
+
+from hf_stepquant_kernels import Token
 
 from ..plan import StateShape
 from .checks import remote_code
+from .rules import GDN, KDA, modeling
 
-GATES = {
-    "qwen3_next": "gdn",
-    "qwen3_5": "gdn",
-    "qwen3_5_moe": "gdn",
-    "qwen4": "gdn",
-    "qwen4_moe": "gdn",
-    "qwen4_exp": "gdn",
-    "olmo_hybrid": "gdn",
-    "lara_mini": "gdn",
-    "kimi_linear": "kda",
-    "bailing_hybrid": "kda",
-    "glm5_next": "kda",
-}
-# The module-level functions through which a family's layers reach their state.
-FUNCTIONS = {
-    "gdn": ("torch_recurrent_gated_delta_rule", "torch_chunk_gated_delta_rule"),
-    "kda": ("recurrent_kimi_delta_attention", "chunk_kimi_delta_attention"),
-}
-# The config attributes that hold value heads, key heads, key dim and value dim.
-_SIZES = {
-    "gdn": ("linear_num_value_heads", "linear_num_key_heads", "linear_key_head_dim", "linear_value_head_dim"),
-    "kda": ("linear_num_heads", "linear_num_heads", "linear_head_dim", "linear_head_dim"),
+RULES = {
+    **dict.fromkeys(("qwen3_next", "qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe", "qwen4_exp"), GDN),
+    **dict.fromkeys(("olmo_hybrid", "lara_mini"), GDN),
+    **dict.fromkeys(("kimi_linear", "bailing_hybrid", "glm5_next"), KDA),
 }
 
 
@@ -43,10 +30,15 @@ def state_shape(config: Any) -> StateShape:
         raise ValueError(remote_code(family))
     kinds = (getattr(text, "layer_types", None) or ())[: getattr(text, "num_hidden_layers", None)]
     layers = tuple(index for index, kind in enumerate(kinds) if kind == "linear_attention")
-    if family not in GATES or not layers:
+    if family not in RULES or not layers:
         raise ValueError(
             f"This {family} model has no delta-rule layer, so there is no recurrent state to pack. Use another cache "
-            f"with it, or a model with linear-attention layers from one of these families: {', '.join(GATES)}."
+            f"with it, or a model with linear-attention layers from one of these families: {', '.join(RULES)}."
         )
-    gate = GATES[family]
-    return StateShape(family, layers, Geometry(gate, *(getattr(text, name) for name in _SIZES[gate])))
+    return StateShape(family, layers, RULES[family].geometry(text))
+
+
+def stock_step(shape: StateShape) -> Callable[[Tensor, Token], Tensor]:
+    """transformers' own decode step, as a function that updates a dense state in place and returns the output."""
+    rule = RULES[shape.model_type]
+    return functools.partial(rule.stock_step, getattr(modeling(shape.model_type), rule.functions[0]))

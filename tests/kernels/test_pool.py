@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hf_stepquant_kernels as kernels
-from hf_stepquant.layers.intercept import stock_step
+from hf_stepquant.model.families import stock_step
 from hf_stepquant.plan import StateShape
 from hf_stepquant_kernels import Geometry, Requests, Token
 from hf_stepquant_kernels.pooltest import check_drafts, check_pool

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import hf_stepquant_kernels as kernels
-from hf_stepquant.layers.intercept import stock_step
+from hf_stepquant.model.families import stock_step
 from hf_stepquant.plan import StateShape
 from hf_stepquant_kernels import PIVOT, Geometry
 from hf_stepquant_kernels.reference.page import load_records, read_fit

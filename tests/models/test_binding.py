@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, DynamicCache, GenerationConfig
 
 import hf_stepquant as sq
 from hf_stepquant.model.calling import cache_argument
-from hf_stepquant.model.families import FUNCTIONS
+from hf_stepquant.model.rules import GDN
 
 from ..helpers import ROOT, generate, mixed_plan, run_python
 from .tiny import random_ids, tiny_model
@@ -158,6 +158,6 @@ def test_a_kernel_in_place_of_the_recurrence_never_gets_the_packed_state(model, 
     expected, module = generate(model, token_ids := random_ids())[0].logits, sys.modules[type(model).__module__]
     if not isinstance(module.torch_chunk_gated_delta_rule, torch.nn.Module):
         pytest.skip("needs the kernels package")
-    for name in FUNCTIONS["gdn"]:
+    for name in GDN.functions:
         monkeypatch.setitem(vars(getattr(module, name)), "forward", lambda *_, **__: pytest.fail("It was called."))
     assert torch.equal(generate(model, token_ids)[0].logits, expected)

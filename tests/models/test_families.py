@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache
 
 import hf_stepquant as sq
-from hf_stepquant.model.families import GATES
+from hf_stepquant.model.families import RULES
 from hf_stepquant_kernels.selftest import relative_error
 
 from ..helpers import generate, mixed_plan, pages_of, stepwise_logits
@@ -123,5 +123,5 @@ class TestGlm5Next(FamilyTester):
 
 def test_every_supported_family_has_a_tester():
     assert (
-        {tester.family for name, tester in globals().items() if name.startswith("Test")} == set(GATES) == set(FAMILIES)
+        {tester.family for name, tester in globals().items() if name.startswith("Test")} == set(RULES) == set(FAMILIES)
     )

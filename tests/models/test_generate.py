@@ -9,7 +9,7 @@ from transformers import DynamicCache
 
 import hf_stepquant as sq
 from hf_stepquant.model.calling import cache_argument
-from hf_stepquant.model.families import FUNCTIONS, GATES
+from hf_stepquant.model.families import RULES
 from hf_stepquant_kernels.selftest import relative_error
 
 from ..helpers import ROOT, forward, generate, mixed_plan, pages_of, run_python, stepwise_logits
@@ -192,7 +192,7 @@ def test_a_layer_that_does_not_normalise_its_keys_is_followed(model, backend, mo
     def unnormalized(function):
         return lambda q, k, *args, **kwargs: function(q, k / 10, *args, **{**kwargs, "use_qk_l2norm_in_kernel": False})
 
-    for name in FUNCTIONS[GATES[model.config.model_type]]:
+    for name in RULES[model.config.model_type].functions:
         monkeypatch.setattr(module, name, unnormalized(getattr(module, name)))
     monkeypatch.setattr("hf_stepquant.cache.intercept", lambda family: None)
     token_ids, cache = (

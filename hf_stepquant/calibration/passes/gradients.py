@@ -1,6 +1,5 @@
 """The gradient of a model's predictions with respect to the outputs of its delta-rule heads."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor
 
 from ...layers.intercept import listening
 from ...model.calling import evaluating, input_device
+from ...model.rules import Call
 from ...model.sharding import gather_heads, head_share
 from ...plan import StateShape
 
@@ -24,9 +24,9 @@ def head_gradients(model: Any, shape: StateShape, token_ids: Tensor, draws: Tens
         raise RuntimeError("the model is offloaded, and a backward pass would hold all of its weights at once")
     outputs: list[Tensor] = []
 
-    def listen(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    def listen(call: Call) -> tuple[Tensor, None]:
         with torch.no_grad():
-            outputs.append(stock(*args, **kwargs)[0].detach().requires_grad_())
+            outputs.append(call.run_stock(call.token, None)[0].detach().requires_grad_())
         return outputs[-1], None
 
     with evaluating(model), torch.inference_mode(False), torch.enable_grad(), listening(shape, listen):

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hf_stepquant_kernels import normalize
+from hf_stepquant_kernels import Token, normalize
 
 from ...layers.intercept import listening
 from ...model.calling import evaluating, input_device
+from ...model.rules import Call
 from ...model.sharding import gather_heads, head_share
 from ...plan import StateShape
 
@@ -48,26 +49,24 @@ def trace_layers(
     """Run one prefill over `[T]` token ids, and call `visit` for each layer. `stops` are counts of tokens."""
     visited = 0
 
-    def listen(
-        stock: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **kwargs: Any
-    ) -> tuple[Tensor, None]:
+    def listen(call: Call) -> tuple[Tensor, None]:
         nonlocal visited
         outputs, states, state = [], [], None
         for start, end in pairwise(sorted({0, *stops, len(token_ids)})):
-            q, k, v, log_decay, b = (x[:, start:end] for x in (query, key, value, g, beta))
-            options = {**kwargs, "initial_state": state, "output_final_state": True}
-            output, state = stock(q, k, v, g=log_decay, beta=b, **options)
+            output, state = call.run_stock(Token(*(x[:, start:end] for x in call.token)), state)
             outputs.append(output)
             if end in stops:
                 states.append(state.float())
         output = mine = torch.cat(outputs, dim=1)
+        query, key, value, log_decay, beta = call.token
         if head_share(value.shape[2], shape.geometry.value_heads)[1] > 1:
-            query, key, g, beta, output = (gather_heads(x, 2, model) for x in (query, key, g, beta, output))
+            tensors = query, key, log_decay, beta, output
+            query, key, log_decay, beta, output = (gather_heads(x, 2, model) for x in tensors)
             states = [gather_heads(state, 1, model) for state in states]
         repeats = key.shape[2] // shape.geometry.key_heads  # Some versions of transformers repeat q and k first.
         query, key = query[0, :, ::repeats], key[0, :, ::repeats]
-        gates, normalized = g[0].reshape(*g.shape[1:3], -1), kwargs.get("use_qk_l2norm_in_kernel", False)
-        visit(Trace(visited, query, key, gates, beta[0, ..., None], output[0], states, normalized))
+        log_decay = log_decay[0].reshape(*log_decay.shape[1:3], -1)
+        visit(Trace(visited, query, key, log_decay, beta[0, ..., None], output[0], states, call.unit_keys))
         visited += 1
         return mine, None
 
