@@ -36,7 +36,7 @@ def _sizes(name: str) -> str:
 
 
 def _caveat(name: str) -> str:
-    if SHAPES[name].geometry.gate == "kda":
+    if SHAPES[name].geometry.row_gate:
         return ""
     own = " The paper's own plan takes 21,804,032 bytes, 6.93× smaller than FP32." * (name == "qwen3.8-27b")
     return f"\nThe last row depends on calibration, since each 2-bit head needs more scales.{own}"

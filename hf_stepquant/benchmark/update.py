@@ -30,13 +30,13 @@ def _tokens(geometry: Geometry, batch: int, device: torch.device) -> Iterator[To
     heads, dtype = (batch, geometry.value_heads), torch.bfloat16 if device.type == "cuda" else torch.float32
     keys = torch.randn(5, 2, batch, geometry.key_heads, geometry.key_dim, device=device, dtype=dtype)
     values = torch.randn(7, *heads, geometry.value_dim, device=device, dtype=dtype)
-    log_decay = -0.05 * torch.rand((*heads, geometry.key_dim) if geometry.gate == "kda" else heads, device=device)
+    log_decay = -0.05 * torch.rand((*heads, geometry.key_dim) if geometry.row_gate else heads, device=device)
     beta = torch.rand(heads, device=device, dtype=dtype)
     return itertools.cycle([Token(keys[i % 5, 0], keys[i % 5, 1], values[i % 7], log_decay, beta) for i in range(35)])
 
 
-def _flash_linear_attention(gate: str) -> Callable[[Tensor, Token], Any]:
-    name = "gated_delta_rule" if gate == "gdn" else "kda"
+def _flash_linear_attention(geometry: Geometry) -> Callable[[Tensor, Token], Any]:
+    name = "kda" if geometry.row_gate else "gated_delta_rule"
     function = getattr(importlib.import_module(f"fla.ops.{name}"), f"fused_recurrent_{name}")
 
     def step(state: Tensor, token: Token) -> Any:
@@ -89,7 +89,7 @@ def _dense_workloads(shape: StateShape, state: Tensor, least_nbytes: int, backen
 
     return {
         "transformers": through_layers(stock_step(shape), states),
-        "fused FP32": through_layers(_flash_linear_attention(shape.geometry.gate) if has_fla else fused, states),
+        "fused FP32": through_layers(_flash_linear_attention(shape.geometry) if has_fla else fused, states),
         "fused BF16": through_layers(fused, _layers_of(state.bfloat16(), least_nbytes)),
         "copy": Workload(graphed(lambda: copies.copy_(states), device), states[..., 0, 0].numel()),
     }

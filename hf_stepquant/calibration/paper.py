@@ -15,14 +15,17 @@ from .passes.tracing import Trace
 HORIZON = 2048
 # The widths on offer at each nominal budget.
 CHOICES = {4: WIDTHS, 6: WIDTHS[1:]}
-# The paper keeps 32 of 2,304 heads and 512 of 81,920 rows in FP16, and counts each as 8 bits.
-PIVOT_SHARE = {"gdn": 32 / 2304, "kda": 512 / 81920}
-PIVOT_COST = 8
+PIVOT_COST = 8  # The paper counts an FP16 pivot as 8 bits.
 
 
 def unit_count(shape: StateShape) -> int:
     """A unit gets one width. It is a head in GDN and a key row in KDA."""
-    return shape.rows if shape.geometry.gate == "kda" else shape.rows // shape.geometry.key_dim
+    return shape.rows if shape.geometry.row_gate else shape.rows // shape.geometry.key_dim
+
+
+def default_pivots(shape: StateShape) -> int:
+    """The paper keeps 512 of 81,920 KDA rows in FP16, and 32 of 2,304 GDN heads."""
+    return round((512 / 81920 if shape.geometry.row_gate else 32 / 2304) * unit_count(shape))
 
 
 def lifetime(log_retention: Tensor) -> Tensor:
@@ -42,7 +45,7 @@ def measure(prefills: Prefills, pivots: int) -> dict[str, Tensor]:
     energy, log_retention = _measure_gates(prefills)
     impact, weight = row_impact(energy), lifetime(log_retention)
     floor = prefills.zeros().long()
-    if prefills.shape.geometry.gate == "kda" and pivots:
+    if prefills.shape.geometry.row_gate and pivots:
         errors = _measure_errors(prefills, "pivots", (WIDTHS[-1], PIVOT), impact, floor)
         floor.view(-1)[_largest(weight * (errors[..., 0] - errors[..., 1]), pivots)] = PIVOT
     distortion = _measure_errors(prefills, "distortion", WIDTHS, impact, floor)
@@ -95,20 +98,20 @@ def allocate(
     shape: StateShape, bits: int, pivots: int, impact: Tensor, weight: Tensor, distortion: Tensor, pivot_rows: Tensor
 ) -> Tensor:
     """Each row's width. KDA's pivots were chosen while measuring; GDN's depend on the budget."""
-    choices, gdn = CHOICES[bits], shape.geometry.gate == "gdn"
+    choices, by_head = CHOICES[bits], not shape.geometry.row_gate
     costs = (weight[..., None] * distortion)[..., -len(choices) :]
-    costs = (costs * impact[..., None].square()).mean(2).flatten(0, 1) if gdn else costs.flatten(0, 2)
+    costs = (costs * impact[..., None].square()).mean(2).flatten(0, 1) if by_head else costs.flatten(0, 2)
 
     def widths_around(is_pivot: Tensor) -> Tensor:
         count = int(is_pivot.sum())
         steps = (bits * len(costs) - PIVOT_COST * count - choices[0] * (len(costs) - count)) // 2
         widths = torch.full_like(is_pivot, PIVOT, dtype=torch.int64)
-        widths[~is_pivot] = choices[0] + 2 * (allocate_exactly if gdn else allocate_by_multiplier)(
+        widths[~is_pivot] = choices[0] + 2 * (allocate_exactly if by_head else allocate_by_multiplier)(
             costs[~is_pivot], steps
         )
         return widths
 
-    if not gdn:
+    if not by_head:
         return widths_around(pivot_rows.flatten()).view(shape.row_shape)
     is_pivot = costs.new_zeros(len(costs), dtype=torch.bool)
     remaining = costs.gather(1, (widths_around(is_pivot)[:, None] - choices[0]) // 2)

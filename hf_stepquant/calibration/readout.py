@@ -78,7 +78,7 @@ def measure(prefills: Prefills, with_basis: bool) -> dict[str, Any]:
     """The fields of a `Statistics`."""
     shape, (samples, length) = prefills.shape, prefills.token_ids.shape
     sensitivity, bases = head_sensitivity(prefills), None
-    if with_basis and shape.geometry.gate == "gdn" and samples > 1:
+    if with_basis and not shape.geometry.row_gate and samples > 1:
         bases = _shape_bases(prefills.part(slice(samples // 2), states=32 * (samples // 2)), sensitivity)
         prefills = prefills.part(slice(samples // 2, None))
     errors, errors_in_basis = (RowErrors(prefills, "readout", READOUT_WIDTHS) for _ in range(2))

@@ -131,7 +131,7 @@ def pivot_count(shape: StateShape, method: str, pivots: int | None) -> int:
     if method not in METHODS:
         raise ValueError(f"method must be one of {METHODS}, not {method!r}.")
     if pivots is None:
-        return round(paper.PIVOT_SHARE[shape.geometry.gate] * paper.unit_count(shape)) if method == "paper" else 0
+        return paper.default_pivots(shape) if method == "paper" else 0
     if type(pivots) is not int or pivots < 0:
         raise ValueError(f"pivots must be a count of heads (GDN) or key rows (KDA), not {pivots!r}.")
     if pivots and method != "paper":

@@ -18,8 +18,9 @@ READOUT_WIDTHS = (0, 2, 4, 6, 8, 12)
 WINDOWS = (1, 2, 3, 4, 6, 8, 12, 16)
 # One row of 12 bits adds a fifth to its layer's flush on a GPU, so such rows must divide the error by this much.
 _LEAST_WIDE_GAIN = 1.15
-# A dropped row loses the same thing at every flush. Without a basis, that costs about twice what as much noise does.
-_DROP_PENALTY = {"gdn": 1, "kda": 2}
+# A dropped row loses the same thing at every flush. In a head that cannot have a basis, that costs about twice what
+# random noise of the same size does.
+_DROP_PENALTY = 2
 # The squared relative error that int8 updates leave in the output of a head that retains them, as measured on the demo
 # models. It makes FP16 updates pay from about 7 bits in GDN and 9 in KDA.
 _INT8_UPDATE_ERROR = 1e-5
@@ -93,10 +94,8 @@ def allocate(shape: StateShape, bits: float, window: int | None, statistics: Mea
 def _best_window(shape: StateShape, bits: float, window: int | None, statistics: Measured) -> Allocation:
     """A longer window leaves fewer bits for codes, but rounds them less often. Wider updates cost bits too."""
     widths, narrowest = torch.tensor(statistics.widths), statistics.widths[0]
-    sizes, penalty = (
-        ((widths - narrowest) // 2).tolist(),
-        torch.where(widths == 0, _DROP_PENALTY[shape.geometry.gate], 1),
-    )
+    sizes = ((widths - narrowest) // 2).tolist()
+    penalty = torch.where((widths == 0) & shape.geometry.row_gate, _DROP_PENALTY, 1)
     each_rounding = statistics.impact[..., None] * statistics.distortion * penalty
     density = torch.ones(1, 1).double() if statistics.density is None else statistics.density
     update_error = _INT8_UPDATE_ERROR * float((1 - 1 / statistics.lifetime.clamp(min=1)).mean(-1).sum())

@@ -11,7 +11,10 @@ def round_up(size: int, multiple: int) -> int:
 
 @dataclass(frozen=True)
 class Geometry:
-    """The gate decays a whole head ("gdn") or each key row ("kda")."""
+    """`gate` names the update rule: "gdn" for Gated DeltaNet, or "kda" for Kimi Delta Attention.
+
+    Code should ask what the rule does, and not compare its name.
+    """
 
     gate: str
     value_heads: int
@@ -31,6 +34,11 @@ class Geometry:
     def __str__(self) -> str:
         heads = f"{self.value_heads} value heads ({self.key_heads} key heads)"
         return f"{self.gate.upper()}, {heads} of {self.key_dim}×{self.value_dim}"
+
+    @property
+    def row_gate(self) -> bool:
+        """Whether each key row has a decay of its own. Otherwise a head has one, and can be held in another basis."""
+        return self.gate == "kda"
 
     @property
     def values(self) -> int:

@@ -125,7 +125,7 @@ class Layout(NamedTuple):
 
 
 def _scale_nbytes(geometry: Geometry, window: int, groups: Tensor) -> Tensor:
-    rows = 0 if geometry.gate == "kda" and window > 1 else geometry.key_dim
+    rows = 0 if geometry.row_gate and window > 1 else geometry.key_dim
     return 2 * (geometry.value_dim * (groups > 0) + rows * groups)
 
 
@@ -147,13 +147,13 @@ def check_format(geometry: Geometry, bits: Tensor, impact: Tensor, method: str, 
         raise ValueError(f"widths and impacts must have shape {shape}, not {(*bits.shape,)} and {(*impact.shape,)}")
     if not set(bits.unique().tolist()) <= set(widths_of(method)):
         raise ValueError(f"the {method} method takes the widths {widths_of(method)}, not {bits.unique().tolist()}")
-    if method == "paper" and geometry.gate == "gdn" and (bits != bits[:, :1]).any():
+    if method == "paper" and not geometry.row_gate and (bits != bits[:, :1]).any():
         raise ValueError("the paper's method gives all rows of a GDN head one width")
     if not (impact.isfinite() & (impact > 0)).all():
         raise ValueError("impacts must be finite and positive")
 
 
-def _levels(width: int, gate: str, method: str) -> tuple[float, float, float]:
+def _levels(width: int, row_gate: bool, method: str) -> tuple[float, float, float]:
     """A width's zero code, spacing and reach. A spacing of 0 takes a row that has no codes out of every sum."""
     if width in (0, PIVOT):
         return 0.0, 0.0, 1.0
@@ -161,9 +161,9 @@ def _levels(width: int, gate: str, method: str) -> tuple[float, float, float]:
     if method == "readout":
         spacing = min(2.0 ** (8 - width), 1)  # Or the scale of a wide row would sink into FP16's denormals.
         return top_code / 2, spacing, top_code / 2 * spacing / CLIP.get(width, 1)
-    if gate == "gdn" and width == 2:
+    if not row_gate and width == 2:
         return 1.5, 2.0, 3.0
-    zero, spacing = 2 ** (width - 1), 2 ** (8 - width) if gate == "kda" else 1
+    zero, spacing = 2 ** (width - 1), 2 ** (8 - width) if row_gate else 1
     return zero, spacing, (top_code - zero) * spacing
 
 
@@ -185,12 +185,12 @@ def build_layout(
     check_format(geometry, bits, impact, method, window)
     if type(update_bits) is not int or update_bits not in UPDATE_BITS:
         raise ValueError(f"a pending update has {' or '.join(map(str, UPDATE_BITS))} bits, not {update_bits!r}")
-    if basis is not None and (geometry.gate, method) != ("gdn", "readout"):
+    if basis is not None and (geometry.row_gate or method != "readout"):
         raise ValueError("only the readout method takes a basis, and only for GDN")
     bits = bits.to("cpu", torch.int64)
 
     groups = (bits != PIVOT).any(1).long()
-    if method == "paper" and geometry.gate == "gdn":
+    if method == "paper" and not geometry.row_gate:
         groups[bits[:, 0] == 2] = -(-geometry.value_dim // GROUP)
     in_run = (bits[..., None] == bits.new_tensor(STORED_WIDTHS)).long()
     order = in_run.argmax(-1).argsort(dim=1, stable=True)
@@ -215,7 +215,7 @@ def build_layout(
     )
     table = torch.zeros(PIVOT + 1, 3, dtype=torch.float32, device="cpu")
     for width in widths_of(method):
-        table[width] = table.new_tensor(_levels(width, geometry.gate, method))
+        table[width] = table.new_tensor(_levels(width, geometry.row_gate, method))
     return Layout(
         spec,
         rows=torch.stack([bits, order, bits.gather(1, order)], dim=1).int(),

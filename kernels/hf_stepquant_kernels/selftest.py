@@ -22,7 +22,7 @@ READ_TOLERANCE = {"cpu": 2**-15 / 12**0.5 * 16}
 def mixed_bits(geometry: Geometry, method: str, widths: Sequence[int] | None = None) -> Tensor:
     """Every width that a plan of the method may have, spread as it allows."""
     choices = torch.tensor(widths or ((*WIDTHS, PIVOT) if method == "paper" else WIDTHS))
-    if (geometry.gate, method) == ("gdn", "paper"):
+    if method == "paper" and not geometry.row_gate:
         return choices[torch.arange(geometry.value_heads) % len(choices), None].expand(-1, geometry.key_dim)
     return choices[torch.randint(len(choices), (geometry.value_heads, geometry.key_dim))]
 
@@ -55,7 +55,7 @@ def make_token(geometry: Geometry, batch: int = 2, dtype: torch.dtype = torch.fl
     value = torch.randn(*heads, geometry.value_dim + 3).to(dtype)[..., 3:]
     log_decay = -0.2 * torch.rand(*heads, geometry.key_dim)
     beta = (2 * torch.rand(heads)).to(dtype)
-    return Token(query, key, value, log_decay if geometry.gate == "kda" else log_decay[..., 0], beta)
+    return Token(query, key, value, log_decay if geometry.row_gate else log_decay[..., 0], beta)
 
 
 def moved(token: Token, device: torch.device | str) -> Token:

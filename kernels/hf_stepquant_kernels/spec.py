@@ -66,7 +66,7 @@ class Spec:
 
     @property
     def row_gate(self) -> bool:
-        return self.geometry.gate == "kda"
+        return self.geometry.row_gate
 
     @property
     def readout(self) -> bool:
@@ -113,7 +113,7 @@ class Spec:
 
 
 def window_offsets(geometry: Geometry, window: int, update_nbytes: int) -> WindowOffsets:
-    heads, pending, row_gate = geometry.value_heads, window - 1, geometry.gate == "kda"
+    heads, pending, row_gate = geometry.value_heads, window - 1, geometry.row_gate
     sections = (
         4 * heads,
         4 * heads * (geometry.key_dim if row_gate else 1),

@@ -20,7 +20,7 @@ def _refuse_options(config: Any, shape: StateShape) -> None:
     cache, drafting, processes = config.cache_config, config.speculative_config, config.parallel_config
     refused = {
         f"the {current_platform.device_name} platform": not (current_platform.is_cuda() or current_platform.is_cpu()),
-        "kimi_linear on the CPU": shape.geometry.gate == "kda" and current_platform.is_cpu(),
+        "kimi_linear on the CPU": shape.model_type == "kimi_linear" and current_platform.is_cpu(),
         f"--model-impl {config.model_config.model_impl}": config.model_config.model_impl not in ("auto", "vllm"),
         "--enable-dbo or --ubatch-size": processes.use_ubatching,
         "--use-replayssm": cache.use_replayssm,
