@@ -34,9 +34,9 @@ from hf_stepquant_kernels.layout import CODE_PLANES, GROUPS
 from hf_stepquant_kernels.numerics import SAMPLE_ROWS
 from hf_stepquant_kernels.selftest import make_layout, make_token
 from hf_stepquant_kernels.triton.backlog import Backlog, draft
-from hf_stepquant_kernels.triton.constants import format_of
-from hf_stepquant_kernels.triton.products import READ_ROWS
+from hf_stepquant_kernels.triton.reading.products import READ_ROWS
 from hf_stepquant_kernels.triton.requests import format_for
+from hf_stepquant_kernels.triton.runtime.constants import format_of
 from machine_code import Block, blocks_of
 from tests.ptx import only_compiling
 

@@ -13,11 +13,11 @@ from torch import Tensor
 
 import hf_stepquant_kernels as kernels
 from hf_stepquant_kernels import Geometry, Token
-from hf_stepquant_kernels.dense import dense_step
 
 from ..calibration.synthetic import synthetic_statistics
 from ..model.families import stock_step
 from ..plan import QuantPlan, StateShape
+from .dense import dense_step
 from .timing import Workload, free_nbytes, graphed, race
 
 # Layers of different widths that a plan is made for. The timed layers cycle through them.

@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import hf_stepquant_kernels as kernels
+from hf_stepquant.benchmark.dense import gpu as dense
 from hf_stepquant.benchmark.timing import Workload, graphed, race
 from hf_stepquant.calibration.synthetic import synthetic_statistics
 from hf_stepquant.plan import StateShape
 from hf_stepquant_engine import Frame, Group, States, states_for
 from hf_stepquant_kernels import Gates, Geometry, Requests, Token
-from hf_stepquant_kernels.dense import gpu as dense
 from hf_stepquant_kernels.selftest import make_state, make_token, moved
 
 

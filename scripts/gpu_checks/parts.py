@@ -22,7 +22,6 @@ from hf_stepquant.evaluation.lockstep import score
 from hf_stepquant.plan import StateShape
 from hf_stepquant_cli.demo import ASSETS, MODELS
 from hf_stepquant_kernels import METHODS, Geometry, Layout, Requests, Token
-from hf_stepquant_kernels.pooltest import check_drafts, check_pool
 from hf_stepquant_kernels.selftest import (
     check_against_reference,
     make_layout,
@@ -36,6 +35,7 @@ from hf_stepquant_kernels.selftest import (
 from hf_stepquant_kernels.triton import backlog
 
 from .layers import measure_layers
+from .pool import check_drafts, check_pool
 
 SMALL = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu" if SMALL else "cuda")

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hf_stepquant_kernels.cpu.driver import count_threads, launch_with
-from hf_stepquant_kernels.cpu.job import DTYPES, FP32, address
-from hf_stepquant_kernels.cpu.memory import ITEM_NBYTES, load_as, store_as
-from hf_stepquant_kernels.cpu.simd import LANES, Vector, compiled, exp, inlined, longs_at, splat
-from hf_stepquant_kernels.cpu.views import integers_view, viewer
+from hf_stepquant_kernels.cpu.runtime.driver import count_threads, launch_with
+from hf_stepquant_kernels.cpu.runtime.job import address
+from hf_stepquant_kernels.cpu.simd.memory import DTYPES, FP32, ITEM_NBYTES, load_as, store_as
+from hf_stepquant_kernels.cpu.simd.vectors import LANES, Vector, compiled, exp, inlined, longs_at, splat
+from hf_stepquant_kernels.cpu.simd.views import integers_view, viewer
 
 
 class Convolution(NamedTuple):

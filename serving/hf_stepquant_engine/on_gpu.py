@@ -17,8 +17,8 @@ from hf_stepquant_kernels.calls import checked_call, checked_pool
 from hf_stepquant_kernels.triton import prepare
 from hf_stepquant_kernels.triton.backlog import FEW_HEADS, Backlog, draft
 from hf_stepquant_kernels.triton.checking import require_commit
-from hf_stepquant_kernels.triton.constants import format_of
 from hf_stepquant_kernels.triton.requests import format_for
+from hf_stepquant_kernels.triton.runtime.constants import format_of
 
 from .frame import Frame
 from .group import Group, Prompts

@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from hf_stepquant_kernels.triton.backlog import Backlog
-from hf_stepquant_kernels.triton.launching import Kernel
 from hf_stepquant_kernels.triton.page import Tables
 from hf_stepquant_kernels.triton.requests import Maybe, entry_of
+from hf_stepquant_kernels.triton.runtime.launching import Kernel
 from hf_stepquant_kernels.triton.tickets import ticket_at, write_ticket
 from hf_stepquant_kernels.triton.tiles import typed
 

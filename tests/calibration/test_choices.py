@@ -7,12 +7,12 @@ import torch
 
 import hf_stepquant as sq
 import hf_stepquant_kernels as kernels
+from hf_stepquant.benchmark.dense import dense_step
 from hf_stepquant.calibration import readout
 from hf_stepquant.calibration.basis import balanced_basis
 from hf_stepquant.calibration.passes.prefill import Prefills
 from hf_stepquant.calibration.passes.sensitivity import head_sensitivity
 from hf_stepquant.model.families import state_shape
-from hf_stepquant_kernels.dense import dense_step
 from hf_stepquant_kernels.selftest import random_basis, relative_error
 
 from ..models.tiny import random_ids, tiny_model

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import hf_stepquant_kernels as kernels
+from gpu_checks.pool import check_drafts, check_pool
 from hf_stepquant_kernels import WIDTHS, Geometry
-from hf_stepquant_kernels.pooltest import check_drafts, check_pool
 from hf_stepquant_kernels.selftest import (
     FP32_TOLERANCE,
     check_against_reference,

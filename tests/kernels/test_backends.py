@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import hf_stepquant_kernels as kernels
+from hf_stepquant.benchmark.dense import dense_step
 from hf_stepquant.model.families import stock_step
 from hf_stepquant.plan import StateShape
 from hf_stepquant_kernels import PIVOT, WIDTHS, Geometry
-from hf_stepquant_kernels.dense import dense_step
 from hf_stepquant_kernels.layout import widths_of
 from hf_stepquant_kernels.selftest import (
     FP32_TOLERANCE,

@@ -8,8 +8,8 @@ import pytest
 
 import hf_stepquant_kernels as kernels
 from hf_stepquant_kernels import Geometry
-from hf_stepquant_kernels.cpu import driver
-from hf_stepquant_kernels.cpu.simd import merged
+from hf_stepquant_kernels.cpu.runtime import driver
+from hf_stepquant_kernels.cpu.simd.vectors import merged
 from hf_stepquant_kernels.selftest import make_layout, make_state
 
 from ..helpers import run_python
@@ -71,7 +71,7 @@ def test_they_are_right_with_no_instructions_beyond_sse2():
 import itertools, numpy as np, torch
 from numba import njit
 from hf_stepquant_kernels import METHODS, Geometry
-from hf_stepquant_kernels.cpu import job, memory, simd, target
+from hf_stepquant_kernels.cpu.simd import memory, target, vectors
 from hf_stepquant_kernels.selftest import check_against_reference, make_layout
 
 assert not target.converts_halves() and not target.x86_short_lanes()
@@ -80,8 +80,8 @@ for gate, method, sizes in itertools.product(("gdn", "kda"), METHODS, [(5, 1, 12
     geometry = Geometry(gate, *sizes)
     check_against_reference("cpu", "cpu", geometry, make_layout(geometry, method))
 
-read = njit(lambda floats, halves, count: memory.read(simd.floats_at(floats), halves, job.FP16, count))
-write = njit(lambda floats, halves, count: memory.write(simd.floats_at(floats), halves, job.FP16, count))
+read = njit(lambda floats, halves, count: memory.read(vectors.floats_at(floats), halves, memory.FP16, count))
+write = njit(lambda floats, halves, count: memory.write(vectors.floats_at(floats), halves, memory.FP16, count))
 halves, floats = torch.arange(2**16).short().view(torch.float16), torch.empty(2**16)
 read(floats.data_ptr(), halves.data_ptr(), len(halves))
 torch.testing.assert_close(floats, halves.float(), rtol=0, atol=0, equal_nan=True)

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hf_stepquant_kernels as kernels
+from gpu_checks.pool import check_drafts, check_pool
 from hf_stepquant.model.families import stock_step
 from hf_stepquant.plan import StateShape
 from hf_stepquant_kernels import Geometry, Requests, Token
-from hf_stepquant_kernels.pooltest import check_drafts, check_pool
 from hf_stepquant_kernels.selftest import (
     FP32_TOLERANCE,
     compare_rounding,

@@ -15,7 +15,7 @@ from machine_code import blocks_of
 from ..helpers import ROOT, run_python
 
 triton = pytest.importorskip("triton")
-host = pytest.importorskip("hf_stepquant_kernels.triton.host")
+host = pytest.importorskip("hf_stepquant_kernels.triton.runtime.host")
 REAL = ["qwen3.8-27b", "kimi-linear-48b"]
 
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..calls import Pool, Token, named
-from .driver import count_threads, launch
-from .job import (
+from .runtime.driver import count_threads, launch
+from .runtime.job import (
     COMMIT,
     DECODE,
     NO_OPERANDS,
@@ -22,7 +22,7 @@ from .job import (
     operand,
     sizes_of,
 )
-from .work import work_memory
+from .runtime.work import work_memory
 from .worker import run_shares
 
 

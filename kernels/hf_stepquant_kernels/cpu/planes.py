@@ -10,9 +10,10 @@ from numba.core import cgutils
 
 from ..geometry import MAX_HEAD_DIM
 from ..layout import CODE_PLANES, PIVOT, STORED_WIDTHS, runs_of
-from .head import Head, plane_row, run_start
-from .job import Sizes
-from .simd import (
+from .page import Head, plane_row, run_start
+from .runtime.job import Sizes
+from .runtime.work import Work, row
+from .simd.vectors import (
     FLOATS,
     I32,
     I64,
@@ -26,7 +27,6 @@ from .simd import (
     primitive,
     shuffle,
 )
-from .work import Work, row
 
 CODE_WIDTHS = tuple(width for width in STORED_WIDTHS if width % PIVOT)
 _WORDS = ir.VectorType(I32, 8)

@@ -1,9 +1,9 @@
 """A prompt's tokens for one head, on the dense matrix in `work.tile`."""
 
-from .job import Job
-from .simd import LANES, compiled, load, splat, store
-from .token import finish_token, load_token
-from .work import Work, row
+from .reading.inputs import finish_token, load_token
+from .runtime.job import Job
+from .runtime.work import Work, row
+from .simd.vectors import LANES, compiled, load, splat, store
 
 
 @compiled

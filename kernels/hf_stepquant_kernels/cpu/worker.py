@@ -1,17 +1,17 @@
 """One thread's share of an operation: a run of items, each some heads of one request."""
 
-from .absorb import absorb, write_record
-from .fit import fit
-from .head import Head, clear, duplicate, locate, rotate
-from .job import COMMIT, DECODE, FP32, PACK, PREFILL, UNPACK, VERIFY, Batch, Job
-from .keys import forget_keys
-from .memory import read, write
+from .page import Head, clear, duplicate, locate, rotate
 from .prompt import run_prompt
-from .read import read_state
-from .rebuild import rebuild
-from .simd import address_of, bytes_at, compiled, inlined, longs_at, merged
-from .token import finish_token, load_token
-from .work import WORK_FLOATS, Work, fill, row, work_at
+from .reading.basis import forget_keys
+from .reading.inputs import finish_token, load_token
+from .reading.read import read_state
+from .rounding.fit import fit
+from .rounding.source import rebuild
+from .runtime.job import COMMIT, DECODE, PACK, PREFILL, UNPACK, VERIFY, Batch, Job
+from .runtime.work import WORK_FLOATS, Work, fill, row, work_at
+from .simd.memory import FP32, read, write
+from .simd.vectors import address_of, bytes_at, compiled, inlined, longs_at, merged
+from .window import absorb, write_record
 
 
 @inlined

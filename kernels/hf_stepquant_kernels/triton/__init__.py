@@ -9,9 +9,9 @@ from ..geometry import round_up
 from .backlog import Backlog, Reading, Variant, commit_records, has_few_heads, reading_of
 from .checking import require_commit, require_dense, require_draft, require_step
 from .dense import through_dense
-from .host import obstacle
-from .inputs import inputs_of
+from .reading.inputs import inputs_of
 from .requests import copy_pages, format_for, pages_of
+from .runtime.host import obstacle
 
 __all__ = ["commit", "decode", "obstacle", "pack", "prefill", "prepare", "unpack", "verify"]
 

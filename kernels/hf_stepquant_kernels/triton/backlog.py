@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from ..calls import Pool, named
-from .basis import change_keys
-from .constants import Call, Format
-from .inputs import Inputs
 from .page import Tables
+from .reading.basis import change_keys
+from .reading.inputs import Inputs
 from .requests import Maybe, Pages, Shares, indices, pages_of, shares_of, tables_of
+from .runtime.constants import Call, Format
 from .step import draft_kernel, step_kernel
 from .tickets import TICKET_NBYTES, append_kernel, flush_kernel, ticket_kernel
 

@@ -21,9 +21,9 @@ from ..geometry import round_up
 from ..layout import PIVOT, Layout, build_layout, widths_of
 from ..selftest import relative_error
 from .backlog import Backlog, Variant, commit_records, draft, reading_of
-from .constants import Call, Format
 from .dense import through_dense
-from .inputs import inputs_of
+from .reading.inputs import inputs_of
+from .runtime.constants import Call, Format
 
 # For each check that has run: what it found wrong, or None.
 _findings: dict[Hashable, str | None] = {}

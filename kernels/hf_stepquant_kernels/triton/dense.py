@@ -4,12 +4,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ..calls import Pool
-from .constants import Format
-from .fit import fit
-from .launching import Kernel
 from .page import Tables, locate_head, tile_at
 from .requests import Maybe, Pages, entry_of, find_page, fresh_of, pages_of, tables_of
-from .source import Dense, dense_slots, load_tile, open_page
+from .rounding.fit import fit
+from .rounding.source import Dense, dense_slots, load_tile, open_page
+from .runtime.constants import Format
+from .runtime.launching import Kernel
 from .tiles import aligned_pointer, rotate
 
 

@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ..calls import Pool, named
-from .constants import Format, format_of
-from .launching import Kernel
 from .page import Tables
+from .runtime.constants import Format, format_of
+from .runtime.launching import Kernel
 from .tiles import typed, within
 
 _COPY_WORDS = tl.constexpr(4096)

@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
-from .inputs import Inputs, load_token, vector_at
-from .launching import Kernel
 from .page import Tables, locate_head, record_at
-from .read import begin_token, finish_token, load_scales
+from .reading.inputs import Inputs, load_token, vector_at
+from .reading.read import begin_token, finish_token, load_scales
 from .requests import Maybe, Pages, Shares, find_page, find_tokens
+from .runtime.launching import Kernel
 from .tickets import TICKET_NBYTES, ticket_at, write_ticket
 from .tiles import store_vector, typed
 from .window import append, extended, load_window, store_record

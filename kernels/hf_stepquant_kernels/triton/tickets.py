@@ -12,11 +12,11 @@ Each is followed by room for one record:
 import triton
 import triton.language as tl
 
-from .fit import fit
-from .launching import Kernel
 from .page import Tables, count_pending, locate_head, record_at
 from .requests import Maybe, Pages, Shares, entry_of, find_page, find_tokens
-from .source import open_page
+from .rounding.fit import fit
+from .rounding.source import open_page
+from .runtime.launching import Kernel
 from .tiles import aligned_pointer, typed
 from .window import append, load_record, load_window
 

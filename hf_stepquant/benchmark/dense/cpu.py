@@ -1,0 +1,133 @@
+"""The dense step in Numba: a head is read from memory once, and updated while it is in the cache."""
+
+import functools
+
+import torch
+from llvmlite import ir
+from numba import types
+from torch import Tensor
+
+from hf_stepquant_kernels.calls import Token
+from hf_stepquant_kernels.cpu.reading.inputs import finish_token, load_token
+from hf_stepquant_kernels.cpu.runtime.driver import count_threads, launch
+from hf_stepquant_kernels.cpu.runtime.job import Batch, Job, Operands, Pages, Tables, Task, operand, sizes_of
+from hf_stepquant_kernels.cpu.runtime.work import WORK_FLOATS, Work, row, work_at, work_memory
+from hf_stepquant_kernels.cpu.simd.memory import BF16, FP32
+from hf_stepquant_kernels.cpu.simd.vectors import (
+    FLOATS,
+    I32,
+    LANES,
+    VECTOR,
+    Vector,
+    compiled,
+    floats_at,
+    inlined,
+    load,
+    prefetch,
+    primitive,
+    shuffle,
+    splat,
+    store,
+)
+from hf_stepquant_kernels.geometry import Geometry
+from hf_stepquant_kernels.spec import Spec
+
+# BF16 values go through the registers in pairs, which spares every row its shuffles: even columns, then odd ones.
+_PAIRS = ir.VectorType(I32, LANES // 2)
+_PAIRED = [*range(0, LANES, 2), *range(1, LANES, 2)]
+
+
+@primitive(VECTOR, types.int64)
+def _load_pairs(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+    pairs = builder.load(builder.inttoptr(address, _PAIRS.as_pointer()), align=2)
+    even, odd = builder.shl(pairs, _PAIRS(16)), builder.and_(pairs, _PAIRS(0xFFFF0000))
+    return builder.bitcast(shuffle(builder, even, range(LANES), odd), FLOATS)
+
+
+@primitive(types.none, types.int64, VECTOR)
+def _store_pairs(builder: ir.IRBuilder, address: ir.Value, x: ir.Value) -> None:
+    """Ties round away from zero, which costs a third as much as to even."""
+    halves = (shuffle(builder, x, range(start, start + LANES // 2)) for start in (0, LANES // 2))
+    even, odd = (builder.add(builder.bitcast(half, _PAIRS), _PAIRS(0x8000)) for half in halves)
+    pairs = builder.or_(builder.lshr(even, _PAIRS(16)), builder.and_(odd, _PAIRS(0xFFFF0000)))
+    builder.store(pairs, builder.inttoptr(address, _PAIRS.as_pointer()), align=2)
+
+
+@primitive(VECTOR, VECTOR)
+def _paired(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    return shuffle(builder, x, _PAIRED)
+
+
+@primitive(VECTOR, VECTOR)
+def _unpaired(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    return shuffle(builder, x, [_PAIRED.index(column) for column in range(LANES)])
+
+
+@inlined
+def _load(address: int, dtype: int) -> Vector:
+    return _load_pairs(address) if dtype == BF16 else load(floats_at(address), 0)
+
+
+@inlined
+def _step_head(job: Job, work: Work, request: int, index: int, dtype: int) -> None:
+    key_dim, value_dim, size = job.sizes.key_dim, job.sizes.value_dim, 2 if dtype == BF16 else 4
+    state = job.pages.address + request * job.pages.stride + size * index * key_dim * value_dim
+    overlap = load_token(job, work, request, index)
+    for column in range(0, value_dim, LANES):
+        key_sum, query_sum = splat(0), splat(0)
+        for i in range(key_dim):
+            values = _load(state + size * (i * value_dim + column), dtype)
+            key_sum += work.probes[i] * values
+            query_sum += row(work.probes, 1)[i] * values
+            prefetch(state + size * (key_dim * value_dim + (key_dim * column + i * LANES) // 2))  # the next head
+        store(work.reads, column, _unpaired(key_sum) if dtype == BF16 else key_sum)
+        store(row(work.reads, 1), column, _unpaired(query_sum) if dtype == BF16 else query_sum)
+    finish_token(job, work, request, index, overlap)
+    for column in range(0, value_dim if dtype == BF16 else 0, LANES):
+        store(work.update, column, _paired(load(work.update, column)))
+    for i in range(key_dim):
+        decay, key = work.decay[i], work.key[i]
+        for column in range(0, value_dim, LANES):
+            address = state + size * (i * value_dim + column)
+            values = decay * _load(address, dtype) + key * load(work.update, column)
+            if dtype == BF16:
+                _store_pairs(address, values)
+            else:
+                store(floats_at(address), 0, values)
+            prefetch(state + size * (3 * key_dim * value_dim + i * value_dim + column) // 2)
+
+
+@compiled
+def _dense_shares(first_thread: int, end_thread: int, job: Job) -> None:
+    work, heads = work_at(job.task.memory + 4 * first_thread * WORK_FLOATS), job.sizes.value_heads
+    items = job.batch.size * heads
+    for item in range(items * first_thread // job.task.threads, items * end_thread // job.task.threads):
+        if job.task.operation == BF16:
+            _step_head(job, work, item // heads, item % heads, BF16)
+        else:
+            _step_head(job, work, item // heads, item % heads, FP32)
+
+
+@functools.cache
+def _spec(gate: str, heads: int, key_dim: int, value_dim: int) -> Spec:
+    """That of a format with no rotation and no window."""
+    return Spec(Geometry(gate, heads, heads, key_dim, value_dim), "paper", 1, False, False, False, 0)
+
+
+def run(state: Tensor, token: Token, output: Tensor) -> None:
+    batch, heads, key_dim, value_dim = state.shape
+    if value_dim % LANES:
+        raise ValueError(f"The CPU's dense baseline needs a value dim that is a multiple of {LANES}.")
+    spec = _spec("kda" if token.log_decay.ndim == 3 else "gdn", heads, key_dim, value_dim)
+    threads, dtype = count_threads(batch * heads), BF16 if state.dtype == torch.bfloat16 else FP32
+    job = Job(
+        sizes_of(spec),
+        spec.window_offsets,
+        spec.record_offsets,
+        Tables(),
+        Pages(state.data_ptr(), state.stride(0) * state.element_size(), batch),
+        Batch(batch, batch),
+        Task(dtype, threads, work_memory(threads).data_ptr(), normalize=True),
+        Operands(*[operand(tensor, heads) for tensor in (*token, output)]),
+    )
+    launch(_dense_shares, job)

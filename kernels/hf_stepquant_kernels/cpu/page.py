@@ -1,0 +1,220 @@
+"""One head of one request: where its parts are."""
+
+from typing import NamedTuple
+
+from ..layout import (
+    BITS,
+    GROUPS,
+    HEAD_FIELDS,
+    IMPACT,
+    LEVEL_FIELDS,
+    ORDER,
+    ORIGINS,
+    PLANES,
+    REACH,
+    ROW_FIELDS,
+    RUNS,
+    SCALES,
+    SPACING,
+    STORED_WIDTHS,
+    ZERO,
+)
+from ..spec import GROUP
+from .runtime.job import Job, Sizes
+from .runtime.work import Work, fill, multiply, row
+from .simd.memory import FP16, FP32, INT8, clear_bytes, copy_bytes, read, write
+from .simd.vectors import LANES, Pointer, compiled, floats_at, hadamard, inlined, ints_at, load, store
+
+_ROW_TABLES, _LEVEL_TABLES, _LAST_PLANE = len(ROW_FIELDS), len(LEVEL_FIELDS), len(PLANES) - 1
+_DROPPED = STORED_WIDTHS.index(0)
+
+
+class Head(NamedTuple):
+    """Addresses. The first three are of the head's tables, and `base` is what the offsets in those count from."""
+
+    rows: int
+    levels: int
+    fields: int
+    base: int
+    counter: int
+    decay: int
+    weight: int
+    keys: int
+    updates: int
+
+
+@inlined
+def update_pitch(sizes: Sizes) -> int:
+    return sizes.update_nbytes * sizes.value_dim
+
+
+@inlined
+def read_update(sizes: Sizes, buffer: Pointer, address: int) -> None:
+    """One that is narrow enough for the window."""
+    if sizes.update_nbytes == 1:
+        read(buffer, address, INT8, sizes.value_dim)
+    else:
+        read(buffer, address, FP16, sizes.value_dim)
+
+
+@inlined
+def locate(job: Job, page: int, index: int) -> Head:
+    sizes, table = job.sizes, 4 * job.sizes.key_dim
+    return Head(
+        job.tables.rows + _ROW_TABLES * index * table,
+        job.tables.levels + _LEVEL_TABLES * index * table,
+        job.tables.heads + 4 * HEAD_FIELDS * index,
+        page,
+        page + 4 * index,
+        page + job.window.decay + 4 * index * sizes.decays,
+        page + job.window.weight + 4 * index * sizes.slots,
+        page + job.window.keys + 2 * (index // sizes.sharers) * sizes.slots * sizes.key_dim,
+        page + job.window.updates + index * sizes.slots * update_pitch(sizes),
+    )
+
+
+@inlined
+def bits_of(sizes: Sizes, head: Head) -> Pointer:
+    return ints_at(head.rows + 4 * BITS * sizes.key_dim)
+
+
+@inlined
+def order_of(sizes: Sizes, head: Head) -> Pointer:
+    return ints_at(head.rows + 4 * ORDER * sizes.key_dim)
+
+
+@inlined
+def levels_of(sizes: Sizes, head: Head) -> tuple[int, int, int, int]:
+    """The addresses of the rows' zero codes, spacings, reaches and impacts."""
+    table = 4 * sizes.key_dim
+    return (
+        head.levels + ZERO * table,
+        head.levels + SPACING * table,
+        head.levels + REACH * table,
+        head.levels + IMPACT * table,
+    )
+
+
+@inlined
+def groups_of(head: Head) -> int:
+    return ints_at(head.fields)[GROUPS]
+
+
+@inlined
+def group_of(head: Head, column: int) -> int:
+    return column // GROUP if groups_of(head) > 1 else 0
+
+
+@inlined
+def run_start(head: Head, run: int) -> int:
+    """The first position of the width `STORED_WIDTHS[run]`."""
+    return ints_at(head.fields)[RUNS + run]
+
+
+@inlined
+def count_pivots(head: Head) -> int:
+    return run_start(head, 1)
+
+
+@inlined
+def count_kept(head: Head) -> int:
+    """How many rows are wider than 0 bits. They come first."""
+    return run_start(head, _DROPPED)
+
+
+@inlined
+def count_pending(sizes: Sizes, head: Head) -> int:
+    return max(0, min(ints_at(head.counter)[0], sizes.slots)) if sizes.slots else 0
+
+
+@inlined
+def plane_row(sizes: Sizes, head: Head, index: int, position: int) -> int:
+    """The address of a position's row in the plane `PLANES[index]`."""
+    return head.base + ints_at(head.fields)[ORIGINS + index] + position * PLANES[index] * sizes.bit_nbytes
+
+
+@inlined
+def scales_of(head: Head) -> int:
+    return head.base + ints_at(head.fields)[SCALES]
+
+
+@inlined
+def end_of(sizes: Sizes, head: Head) -> int:
+    return plane_row(sizes, head, _LAST_PLANE, count_kept(head))
+
+
+@inlined
+def _sections(sizes: Sizes, head: Head) -> tuple[tuple[int, int], ...]:
+    """The address and size of each of the head's parts."""
+    has_window = min(sizes.slots, 1)
+    return (
+        (scales_of(head), end_of(sizes, head) - scales_of(head)),
+        (head.counter, 4 * has_window),
+        (head.decay, 4 * sizes.decays * has_window),
+        (head.weight, 4 * sizes.slots),
+        (head.keys, 2 * sizes.slots * sizes.key_dim),
+        (head.updates, sizes.slots * update_pitch(sizes)),
+    )
+
+
+@compiled
+def clear(sizes: Sizes, head: Head) -> None:
+    for address, nbytes in _sections(sizes, head):
+        clear_bytes(address, nbytes)
+
+
+@compiled
+def duplicate(sizes: Sizes, head: Head, address: int) -> Head:
+    """A copy of the head at `address`, with pending keys of its own."""
+    sections = _sections(sizes, head)
+    counter = address + (sections[0][1] + 63) // 64 * 64
+    decay = counter + sections[1][1]
+    weight = decay + sections[2][1]
+    keys = weight + sections[3][1]
+    base = address - (scales_of(head) - head.base)
+    copy = Head(head.rows, head.levels, head.fields, base, counter, decay, weight, keys, keys + sections[4][1])
+    targets = _sections(sizes, copy)
+    for part in range(len(sections)):
+        copy_bytes(targets[part][0], sections[part][0], sections[part][1])
+    return copy
+
+
+@inlined
+def rotate(sizes: Sizes, values: Pointer) -> None:
+    for column in range(0, sizes.value_dim if sizes.rotated else 0, LANES):
+        store(values, column, hadamard(load(values, column)))
+
+
+@inlined
+def read_decay(sizes: Sizes, buffer: Pointer, address: int) -> None:
+    """One for each row, whichever the gate."""
+    if sizes.row_gate:
+        read(buffer, address, FP32, sizes.key_dim)
+    else:
+        fill(buffer, sizes.key_dim, floats_at(address)[0])
+
+
+@inlined
+def write_decay(sizes: Sizes, buffer: Pointer, address: int) -> None:
+    if sizes.row_gate:
+        write(buffer, address, FP32, sizes.key_dim)
+    else:
+        floats_at(address)[0] = buffer[0]
+
+
+@inlined
+def read_scales(sizes: Sizes, head: Head, work: Work) -> None:
+    """Fill `work.column_scale`, `work.carried` and `work.row_scale`."""
+    key_dim, value_dim = sizes.key_dim, sizes.value_dim
+    if sizes.slots and not sizes.fp32_scales:
+        fill(work.carried, key_dim, floats_at(head.decay)[0])
+    else:
+        fill(work.carried, key_dim, 1.0)
+    if groups_of(head):
+        read(work.column_scale, scales_of(head), FP16, value_dim)
+    if sizes.fp32_scales:
+        read(work.row_scale, head.decay, FP32, key_dim)
+    for group in range(0 if sizes.fp32_scales else groups_of(head)):
+        row_scale = row(work.row_scale, group)
+        read(row_scale, scales_of(head) + 2 * (value_dim + group * key_dim), FP16, key_dim)
+        multiply(row_scale, row_scale, work.carried, key_dim)

@@ -1,0 +1,1 @@
+"""Reading a head with one token, which gives the token's output and its update."""

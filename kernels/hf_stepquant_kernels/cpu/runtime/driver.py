@@ -1,0 +1,105 @@
+"""Compiling the CPU kernels once a machine, and running them on torch's own threads.
+
+Numba's thread pool is never started: it changes OpenMP's thread count for the whole process, and aborts in a forked
+child.
+"""
+
+import ctypes
+import functools
+import hashlib
+import inspect
+import logging
+import os
+import struct
+import sys
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import torch
+from numba.core import event
+
+from .job import COMMON_SIZES, Job, any_job_at, common_job_at, flattened
+
+logger = logging.getLogger("hf_stepquant")
+
+_FIRST_PROCESS = os.getpid()
+_RUN_SHARES: Any = None
+_JOB_AT: Any = None
+
+
+class _Announcer(event.Listener):
+    announced = False
+
+    def on_start(self, _: event.Event) -> None:
+        if not self.announced:
+            logger.warning("Compiling the CPU kernels. This happens once on a machine, and takes about a minute.")
+            _Announcer.announced = True
+
+    def on_end(self, _: event.Event) -> None:
+        pass
+
+
+def _source_digest(run_shares: Any) -> str:
+    package = Path(__file__).parents[2]
+    paths = sorted({*package.rglob("*.py"), Path(inspect.getfile(run_shares.py_func))})
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+
+
+def _entry(name: str, run_shares: Any, job_at: Any) -> Callable[[int, int, int], None]:
+    """Numba's disk cache notices edits to one file alone, and cannot key on a closure that holds functions. So they are
+    globals of a copy of this function, and its name, which is that of its file there, holds a digest of the rest."""
+
+    def entry(first_thread: int, end_thread: int, address: int) -> None:
+        _RUN_SHARES(first_thread, end_thread, _JOB_AT(address))
+
+    names = {**globals(), "_RUN_SHARES": run_shares, "_JOB_AT": job_at}
+    function = types.FunctionType(entry.__code__, names, name)
+    function.__qualname__ = f"{name}_{_source_digest(run_shares)[:16]}"
+    return function
+
+
+@functools.cache
+def _kernel(run_shares: Any, variant: str, job_at: Any) -> Any:
+    """`run_shares` as a C function, from the disk's cache if it is there."""
+    function = _entry(f"{run_shares.__name__}_{variant}", run_shares, job_at)
+    signature = numba.void(numba.int64, numba.int64, numba.int64)
+    with event.install_listener("numba:compile", _Announcer()):
+        try:
+            return numba.cfunc(signature, cache=True, error_model="numpy")(function)
+        except (OSError, RuntimeError) as error:  # Numba raises the second if it finds no folder to write to.
+            logger.warning(
+                "The compiled CPU kernels cannot be kept (%s), so each process compiles them. Set NUMBA_CACHE_DIR to a "
+                "folder that can be written.",
+                error,
+            )
+            return numba.cfunc(signature, error_model="numpy")(function)
+
+
+@functools.cache
+def _parallel_for() -> Callable[..., int]:
+    """`at::parallel_for`, through torch's stable C interface."""
+    function = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__).torch_parallel_for
+    function.argtypes = (ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p)
+    return function
+
+
+def count_threads(items: int) -> int:
+    """OpenMP's threads do not survive a fork, and a child that called on them would wait for ever."""
+    return max(min(torch.get_num_threads(), items), 1) if os.getpid() == _FIRST_PROCESS else 1
+
+
+def launch(run_shares: Any, job: Job) -> None:
+    """Call the compiled `run_shares(first thread, end thread, job)` for each of the job's threads."""
+    common = job.sizes.key_dim == COMMON_SIZES["key_dim"] and job.sizes.value_dim == COMMON_SIZES["value_dim"]
+    variant, job_at = ("common", common_job_at) if common else ("any", any_job_at)
+    launch_with(run_shares, variant, job_at, job.task.threads, flattened(job))
+
+
+def launch_with(run_shares: Any, variant: str, job_at: Any, threads: int, numbers: tuple[int, ...]) -> None:
+    """The same for any kind of job, which `job_at` views. `variant` names that view on disk."""
+    job = struct.pack(f"{len(numbers)}q", *numbers)
+    if _parallel_for()(0, threads, 1, _kernel(run_shares, variant, job_at).address, job):
+        raise RuntimeError("torch could not run the CPU kernels on its threads.")

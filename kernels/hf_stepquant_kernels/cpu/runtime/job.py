@@ -1,0 +1,132 @@
+"""What Python tells the compiled code: one block of integers, so that a call converts no tensor.
+
+An address of 0 stands for a tensor that is absent.
+"""
+
+import functools
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ...spec import RecordOffsets, Spec, WindowOffsets
+from ..simd.memory import DTYPES, Operand
+from ..simd.views import integers_view, viewer
+
+PACK, UNPACK, PREFILL, DECODE, VERIFY, COMMIT = range(6)
+
+
+class Sizes(NamedTuple):
+    """The members of a `Spec`. `slots` is how many updates a window holds."""
+
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    bit_nbytes: int
+    word_nbytes: int
+    slots: int
+    decays: int
+    sharers: int
+    row_gate: int
+    readout: int
+    rotated: int
+    fp32_scales: int
+    update_nbytes: int
+
+
+class Tables(NamedTuple):
+    rows: int = 0
+    levels: int = 0
+    heads: int = 0
+    basis: int = 0
+
+
+class Pages(NamedTuple):
+    address: int
+    stride: int
+    size: int
+
+
+class Batch(NamedTuple):
+    """The members of `Requests`, with indices as int64. `tokens` is the number in all."""
+
+    size: int
+    tokens: int
+    slots: int = 0
+    starts: int = 0
+    fresh: int = 0
+    padding: int = -1
+    accepted: int = 0
+
+
+class Operands(NamedTuple):
+    query: Operand
+    key: Operand
+    value: Operand
+    log_decay: Operand
+    beta: Operand
+    output: Operand
+
+
+class Task(NamedTuple):
+    """`span` heads make one item of work, and `threads` share the items. `memory` is their work buffers."""
+
+    operation: int
+    threads: int
+    memory: int
+    span: int = 1
+    normalize: int = 0
+    state: int = 0
+    records: int = 0
+
+
+class Job(NamedTuple):
+    sizes: Sizes
+    window: WindowOffsets
+    record: RecordOffsets
+    tables: Tables
+    pages: Pages
+    batch: Batch
+    task: Task
+    operands: Operands
+
+
+NO_OPERANDS = Operands(*[Operand()] * len(Operands._fields))
+
+
+@functools.cache
+def sizes_of(spec: Spec) -> Sizes:
+    geometry = spec.geometry
+    return Sizes(
+        value_heads=geometry.value_heads,
+        key_dim=geometry.key_dim,
+        value_dim=geometry.value_dim,
+        bit_nbytes=geometry.bit_nbytes,
+        word_nbytes=spec.word_nbytes,
+        slots=spec.window - 1,
+        decays=spec.decays,
+        sharers=spec.sharers,
+        row_gate=spec.row_gate,
+        readout=spec.readout,
+        rotated=spec.rotated,
+        fp32_scales=spec.fp32_scales,
+        update_nbytes=spec.update_nbytes,
+    )
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def operand(tensor: Tensor, value_heads: int) -> Operand:
+    size, strides = tensor.element_size(), tensor.stride()
+    sharers = value_heads // tensor.shape[1]
+    return Operand(tensor.data_ptr(), DTYPES[tensor.dtype], strides[0] * size, strides[1] * size, sharers)
+
+
+def flattened(job: Job) -> tuple[int, ...]:
+    return sum((*job[:-1], *job.operands), ())
+
+
+# Nearly every published model has heads of 128×128. Kernels that are compiled for that size are a third faster.
+COMMON_SIZES = {"key_dim": 128, "value_dim": 128, "bit_nbytes": 16, "word_nbytes": 4}
+common_job_at, any_job_at = (viewer(integers_view(Job, constants)) for constants in (COMMON_SIZES, {}))

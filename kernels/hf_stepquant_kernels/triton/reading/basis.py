@@ -1,0 +1,64 @@
+"""Changing queries and keys to a layer's basis. A token's result does not depend on the others in the call."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..runtime.constants import Call, Format
+from ..runtime.launching import Kernel
+from ..tiles import TINY, aligned_pointer, load_floats
+from .inputs import Inputs, Operand, changed_at, vector_at
+from .read import NORM_EPS
+
+
+@triton.jit
+def _in_halves(b_x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Two FP16 parts, which give the tensor cores nearly the precision of FP32."""
+    b_leading = b_x.to(tl.float16)
+    return b_leading, (b_x - b_leading).to(tl.float16)
+
+
+@Kernel
+def basis_kernel(
+    query: Operand,
+    key: Operand,
+    p_changed: tl.tensor,
+    p_basis: tl.tensor,
+    tokens: tl.tensor,
+    F: tl.constexpr,
+    C: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """A program has some columns of one of a key head's three results, for some tokens."""
+    STRIPS: tl.constexpr = (F.K + COLUMNS - 1) // COLUMNS
+    KEY_HEADS: tl.constexpr = F.H // F.SHARERS
+    i_strip, i_part = tl.program_id(0) % STRIPS, tl.program_id(0) // STRIPS % 3
+    i_key_head, i_block = tl.program_id(0) // (3 * STRIPS) % KEY_HEADS, tl.program_id(0) // (3 * STRIPS * KEY_HEADS)
+    i_token, i_row = (i_block * TOKENS + tl.arange(0, TOKENS))[:, None], tl.arange(0, F.BK)
+    i_column = (i_strip * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+
+    p_matrix = aligned_pointer(p_basis, 16) + (tl.where(i_part < 2, KEY_HEADS, 0) + i_key_head) * (F.K * F.K)
+    b_matrix = load_floats(p_matrix + i_row[:, None] * F.K + i_column, (i_row[:, None] < F.K) & (i_column < F.K))
+    i_given, m_given = i_key_head * (F.SHARERS // C.SHARERS), (i_token < tokens) & (i_row[None, :] < F.K)
+    if i_part == 0:
+        b_given = load_floats(vector_at(query, i_token, i_given, C) + i_row[None, :], m_given)
+    else:
+        b_given = load_floats(vector_at(key, i_token, i_given, C) + i_row[None, :], m_given)
+    b_length = tl.sqrt(tl.sum(b_given * b_given, 1, keep_dims=True) + (NORM_EPS if C.UNIT_KEYS else TINY))
+    b_given, b_given_rest = _in_halves(b_given * (1 / b_length))
+    b_matrix, b_matrix_rest = _in_halves(b_matrix)
+    b_changed = tl.dot(b_given, b_matrix, tl.dot(b_given, b_matrix_rest, tl.dot(b_given_rest, b_matrix)))
+    if not C.UNIT_KEYS:
+        b_changed *= b_length
+    p_results = changed_at(p_changed, i_token, i_key_head, F) + i_part * F.K + i_column
+    tl.store(p_results, b_changed, mask=(i_token < tokens) & (i_column < F.K))
+
+
+def change_keys(inputs: Inputs, basis: Tensor, is_few: bool, constants: Format, call: Call) -> None:
+    """Few requests get small programs, which end soon, and many get large ones, which share more of their work."""
+    tokens, key_heads, _, key_dim = inputs.changed.shape
+    block, strip = (16, 32) if is_few else (32, min(constants.BK, 64 * 128 // constants.BK))
+    programs = -(-tokens // block) * key_heads * 3 * -(-key_dim // strip)
+    arguments = inputs.query, inputs.key, inputs.changed, basis, tokens, constants, call, block, strip
+    basis_kernel(basis.device, programs, 8 if is_few else 4, *arguments, fused=False)

@@ -1,0 +1,134 @@
+"""A token's inputs, on the host and in a kernel."""
+
+import functools
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...calls import Pool, Token, named
+from ...gates import Gates
+from ..page import load_decay
+from ..runtime.constants import Call, call_of
+from ..tiles import aligned_pointer, load_vector
+
+
+class Operand(NamedTuple):
+    """A `[T, heads, ...]` tensor."""
+
+    pointer: tl.tensor
+    stride: tl.tensor
+    head_stride: tl.tensor
+
+
+class Inputs(NamedTuple):
+    """`changed` is the output of `basis_kernel`. It and the last two, of `Gates`, mean nothing unless `C` says so."""
+
+    query: Operand
+    key: Operand
+    value: Operand
+    log_decay: Operand
+    beta: Operand
+    output: Operand
+    changed: tl.tensor
+    log_rate: tl.tensor
+    bias: tl.tensor
+
+
+class Given(NamedTuple):
+    """One head's inputs, as they were loaded. `key` reads the state, and `written` is the key that writes."""
+
+    query: tl.tensor
+    key: tl.tensor
+    written: tl.tensor
+    value: tl.tensor
+    log_decay: tl.tensor
+    beta: tl.tensor
+    log_rate: tl.tensor
+    bias: tl.tensor
+
+
+def _facts_of(token: Token, heads: int) -> tuple[Any, ...]:
+    strides = [tensor.stride()[:2] for tensor in token]
+    spread = [(x.stride(0) | x.stride(1)) * x.itemsize for x in token if x.ndim == 3]
+    return strides, tuple(x.dtype for x in token), heads // token.key.shape[1], functools.reduce(int.__or__, spread)
+
+
+def inputs_of(pool: Pool, token: Token, output: Tensor, unit_keys: bool, gates: Gates | None) -> tuple[Inputs, Call]:
+    layout, geometry, (query, key, value, log_decay, beta) = pool.layout, pool.layout.spec.geometry, token
+    if (facts := pool.notes.get("triton")) is None:
+        facts = pool.notes["triton"] = _facts_of(token, geometry.value_heads)
+    strides, dtypes, sharers, offsets = facts
+    operands = [named(Operand, (tensor, *strides[index])) for index, tensor in enumerate(token)]
+    stride, head_stride, _ = output.stride()
+    operands.append(named(Operand, (output, stride, head_stride)))
+    offsets |= query.data_ptr() | key.data_ptr() | value.data_ptr() | output.data_ptr()
+    offsets |= (stride | head_stride) * output.itemsize | (log_decay.data_ptr() if log_decay.ndim == 3 else 0)
+
+    basis, unused, dtypes = layout.basis, layout.levels, (*dtypes, output.dtype)
+    changed = unused if basis is None else basis.new_empty(beta.shape[0], geometry.key_heads, 3, geometry.key_dim)
+    kind = sharers, offsets % 16 == 0, unit_keys, basis is not None
+    if gates is None:
+        return named(Inputs, (*operands, changed, unused, unused)), call_of(dtypes, *kind)
+    call = call_of((*dtypes, gates.log_rate.dtype, gates.bias.dtype), *kind, True, gates.floor, gates.beta_scale)
+    return named(Inputs, (*operands, changed, gates.log_rate, gates.bias)), call
+
+
+@triton.jit
+def at(operand: Operand, i_token: tl.tensor, i_head: tl.tensor) -> tl.tensor:
+    return operand.pointer + (i_token.to(tl.int64) * operand.stride + i_head.to(tl.int64) * operand.head_stride)
+
+
+@triton.jit
+def vector_at(operand: Operand, i_token: tl.tensor, i_head: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    p_vector = at(operand, i_token, i_head)
+    return aligned_pointer(p_vector, 16) if C.ALIGNED else p_vector
+
+
+@triton.jit
+def changed_at(p_changed: tl.tensor, i_token: tl.tensor, i_key_head: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """The query, the key that reads and the key that writes, one after another."""
+    return aligned_pointer(p_changed, 16) + (i_token.to(tl.int64) * (F.H // F.SHARERS) + i_key_head) * (3 * F.K)
+
+
+@triton.jit
+def load_token(inputs: Inputs, i_token: tl.tensor, i_head: tl.tensor, F: tl.constexpr, C: tl.constexpr) -> Given:
+    if C.BASIS:
+        p_changed = changed_at(inputs.changed, i_token, i_head // F.SHARERS, F)
+        b_query, b_key = load_vector(p_changed, F.K, F.BK), load_vector(p_changed + F.K, F.K, F.BK)
+        b_written = load_vector(p_changed + 2 * F.K, F.K, F.BK)
+    else:
+        b_query = load_vector(vector_at(inputs.query, i_token, i_head // C.SHARERS, C), F.K, F.BK)
+        b_key = load_vector(vector_at(inputs.key, i_token, i_head // C.SHARERS, C), F.K, F.BK)
+        b_written = b_key
+    log_rate, b_bias = 0.0, 0.0
+    if C.GATED:
+        log_rate = tl.load(inputs.log_rate + i_head).to(tl.float32)
+        b_bias = load_decay(inputs.bias + i_head * F.DECAYS, F)
+    p_log_decay = (
+        vector_at(inputs.log_decay, i_token, i_head, C) if F.ROW_GATE else at(inputs.log_decay, i_token, i_head)
+    )
+    return Given(
+        b_query,
+        b_key,
+        b_written,
+        load_vector(vector_at(inputs.value, i_token, i_head, C), F.V, F.BV),
+        load_decay(p_log_decay, F),
+        tl.load(at(inputs.beta, i_token, i_head)).to(tl.float32),
+        log_rate,
+        b_bias,
+    )
+
+
+@triton.jit
+def decay_and_beta(given: Given, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    b_log_decay, beta = given.log_decay, given.beta
+    if C.GATED:
+        b_x, rate = b_log_decay + given.bias, tl.exp(given.log_rate)
+        if C.FLOOR is None:
+            b_log_decay = -rate * tl.where(b_x > 20.0, b_x, tl.log(1.0 + tl.exp(b_x)))
+        else:
+            b_log_decay = C.FLOOR / (1.0 + tl.exp(-rate * b_x))
+        beta = C.BETA_SCALE / (1.0 + tl.exp(-beta))
+    return tl.exp(b_log_decay), beta

@@ -1,0 +1,1 @@
+"""Rounding a head into its codes, at a flush or when a dense state is packed."""

@@ -1,0 +1,206 @@
+"""The readout method's fit: a pass over a sample of the rows, and one over all. `reference.fit` is the definition."""
+
+import triton
+import triton.language as tl
+
+from ... import numerics
+from ..page import (
+    BITS,
+    FIRST_DROPPED,
+    REACH,
+    SPACING,
+    Head,
+    before,
+    load_decay,
+    load_levels,
+    row_scales,
+    rows_at,
+    tile_at,
+)
+from ..planes import rounders, store_codes
+from ..tiles import (
+    GROUP,
+    concatenate,
+    halves,
+    inverse,
+    largest,
+    load_floats,
+    load_vector,
+    pinned,
+    stacked,
+    store_vector,
+    sum_rows,
+    to_blocks,
+    to_half,
+)
+from .source import (
+    Dense,
+    Packed,
+    by_row,
+    carried_decay,
+    columns,
+    levels_of,
+    load_keys,
+    load_tile,
+    load_updates,
+    load_weights,
+    open_page,
+    row_scale_slots,
+    stored_row_scale,
+    top_code,
+)
+
+COLUMN_SHARE, PEAK_OVER_MEAN = tl.constexpr(numerics.COLUMN_SHARE), tl.constexpr(numerics.PEAK_OVER_MEAN)
+CARRY_ABOVE, ROUNDING_VARIANCE = tl.constexpr(numerics.CARRY_ABOVE), tl.constexpr(numerics.ROUNDING_VARIANCE)
+SAMPLE_ROWS, SAMPLE_FLOOR = tl.constexpr(numerics.SAMPLE_ROWS), tl.constexpr(numerics.SAMPLE_FLOOR)
+
+
+@triton.jit
+def _carried(head: Head, source: Packed, F: tl.constexpr) -> tl.tensor:
+    """The decay since the old row scales were fitted."""
+    b_decay = load_decay(source.record.decay, F)
+    return b_decay * load_decay(head.decay, F) if F.CARRIES else b_decay
+
+
+@triton.jit
+def _weigh_change(head: Head, source: Packed, F: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Whether the head has changed by less than its rounding error, and an estimate of the sum of its squares. Then for
+    each row whether it has changed so little."""
+    record, i_slot = source.record, tl.arange(0, F.BS)
+    if F.SLOTS > 0:
+        b_updates = load_updates(head, record, source.pending, i_slot, F)
+        b_weights = load_weights(head, record, source.pending, i_slot, F)
+        b_keys = load_keys(head, record, source.pending, i_slot[:, None], tl.arange(0, F.BK)[None, :] % F.K, F)
+        b_keys, b_lengths = b_keys.to(tl.float32), tl.sum(b_updates * b_updates, 1) * b_weights * b_weights
+        b_change = tl.sum(b_keys * b_keys * b_lengths[:, None], 0)
+    else:
+        b_key, b_update = load_vector(record.key, F.K, F.BK), load_vector(record.update, F.V, F.BV)
+        b_change = b_key * b_key * tl.sum(b_update * b_update)
+    b_old, b_spacing = (
+        load_vector(row_scales(head, F), F.K, F.BK) * _carried(head, source, F),
+        load_levels(head, SPACING, F),
+    )
+    b_columns = load_vector(head.scales, F.V, F.BV)
+    b_step, b_mean = b_old * b_spacing, b_old * load_levels(head, REACH, F) * (1 / PEAK_OVER_MEAN)
+    squares = tl.sum(b_columns * b_columns)
+    b_margin = tl.where(b_spacing > 0, b_step * b_step * (ROUNDING_VARIANCE * squares) - b_change, 0.0)
+    energy = tl.sum(tl.where(b_spacing > 0, b_mean * b_mean * squares + b_change, 0.0))
+    # Through an integer reduction, after which the compiler knows that all threads take the same branch.
+    return largest(tl.maximum(tl.sum(b_margin) + tl.zeros_like(b_margin), 0.0)) > 0, energy, b_margin > 0
+
+
+@triton.jit
+def _column_profile(
+    head: Head, source: Dense | Packed, kept: tl.tensor, stride: tl.tensor, F: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Over every `stride`-th row: each column's mean share of a row, and the mean size of a value."""
+    b_profile, b_size = tl.full((8, F.BLOCKS, GROUP), 0, tl.float32), tl.full((F.ROWS, 1, 1), 0, tl.float32)
+    for first in range(0, kept, F.ROWS * stride):
+        rows = rows_at(head, first, tl.arange(0, F.ROWS) * stride, F)
+        b_magnitude = tl.abs(load_tile(head, source, rows, F))
+        b_mean = tl.where(before(rows, kept)[:, None, None], sum_rows(b_magnitude) * (source.unit / F.V), 0.0)
+        b_profile += tl.sum(stacked(b_magnitude * (inverse(b_mean) * source.unit)), 0)
+        b_size += b_mean
+    count = tl.maximum(tl.cdiv(kept, stride), 1)
+    return pinned(tl.reshape(tl.sum(b_profile, 0), (F.BV,))) / count, tl.sum(tl.reshape(b_size, (F.ROWS,))) / count
+
+
+@triton.jit
+def _left_in_page(b_decay: tl.tensor, quiet: tl.tensor) -> tl.tensor:
+    """The part of a decay that stays in FP32, and out of the new row scales."""
+    return tl.where(b_decay > tl.where(quiet, CARRY_ABOVE, float("inf")), b_decay, 1.0)
+
+
+@triton.jit
+def _round(
+    b_x: tl.tensor,
+    b_squares: tl.tensor,
+    b_gain: tl.tensor,
+    b_top: tl.tensor,
+    b_overlap: tl.tensor,
+    b_norm: tl.tensor,
+    FIRST: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The codes plus `rounders` of each block's columns from `FIRST` on, and both sums of the projection with their
+    terms added. It goes a few columns at a time, which keeps few registers in use."""
+    if b_x.shape[2] == b_norm.shape[2]:
+        b_rounder = rounders(tl.arange(0, b_x.shape[2]) + FIRST)
+        b_raised = tl.minimum(tl.maximum(b_x * b_gain + 0.5, 0.0), 1.0) * b_top + b_rounder
+        b_levels = b_raised - b_rounder - 0.5 * b_top
+        b_weighted = b_levels * b_squares
+        return b_raised, b_overlap + b_weighted * b_x, b_norm + b_weighted * b_levels
+    else:
+        b_first, b_second = halves(b_x)
+        b_first_squares, b_second_squares = halves(b_squares)
+        MIDDLE: tl.constexpr = FIRST + b_x.shape[2] // 2
+        b_low, b_overlap, b_norm = _round(b_first, b_first_squares, b_gain, b_top, b_overlap, b_norm, FIRST)
+        b_high, b_overlap, b_norm = _round(b_second, b_second_squares, b_gain, b_top, b_overlap, b_norm, MIDDLE)
+        return concatenate(b_low, b_high), b_overlap, b_norm
+
+
+@triton.jit
+def _round_rows(
+    head: Head,
+    source: Dense | Packed,
+    kept: tl.tensor,
+    b_columns: tl.tensor,
+    quiet: tl.tensor,
+    F: tl.constexpr,
+) -> None:
+    """`source` comes divided by the new column scales. A row whose old scale was made negative keeps its levels."""
+    tl.debug_barrier()
+    store_vector(head.scales, b_columns, F.V)
+    tl.debug_barrier()
+    for first in range(0, kept, F.ROWS):
+        rows = tile_at(head, first, F)
+        b_state = load_tile(head, source, rows, F)
+        b_peak = tl.max(tl.max(tl.abs(b_state), 2, keep_dims=True), 1, keep_dims=True)
+        b_top = top_code(rows)
+        _, b_spacing = levels_of(head, rows, F)
+        b_reach, b_left = by_row(head.levels + REACH * F.K, rows), 1.0
+        if len(source) > 3:
+            b_old, b_decay = stored_row_scale(head, rows, F), carried_decay(head, source.record, rows, F)
+            b_peak = tl.where(b_old < 0, b_old * b_decay * b_reach * -inverse(source.unit), b_peak)
+            if F.CARRIES:
+                b_left = _left_in_page(b_decay, quiet)
+        b_squares = load_floats(head.scales + columns(F), columns(F) < F.V)  # There are no registers to keep them in.
+        b_squares *= b_squares
+        tl.debug_barrier()  # Every thread has read these rows before any overwrites them.
+        b_nothing = tl.full((F.ROWS, F.BLOCKS, 4), -0.0, tl.float32)
+        b_gain = b_reach * inverse(b_peak * b_spacing * b_top)
+        b_raised, b_overlap, b_norm = _round(b_state, b_squares, b_gain, b_top, b_nothing, b_nothing, 0)
+        b_scale = sum_rows(b_overlap) * source.unit * inverse(sum_rows(b_norm) * b_spacing * b_left)
+        store_codes(head, rows, b_raised, F)
+        p_row_scale, m_row_scale = row_scale_slots(head, rows, F)
+        tl.store(p_row_scale, b_scale + 0.0 * b_scale if F.FP32_SCALES else to_half(b_scale), mask=m_row_scale)
+
+
+@triton.jit
+def fit_readout(head: Head, source: Dense | Packed, F: tl.constexpr) -> None:
+    kept, i_row = tl.load(head.fields + FIRST_DROPPED), tl.arange(0, F.BK)
+    if len(source) == 3:
+        m_dropped = tl.load(head.rows + BITS * F.K + i_row, mask=i_row < F.K, other=1) == 0
+        tl.store(row_scales(head, F) + i_row, 0.0, mask=m_dropped)
+        b_profile, size = _column_profile(head, source, kept, 1, F)
+        b_columns = to_half(b_profile * tl.sqrt(size * COLUMN_SHARE))
+        _round_rows(head, Dense(source.pointer, to_blocks(inverse(b_columns)), 1.0), kept, b_columns, False, F)
+        b_carried = tl.full((F.BK,), 1.0, tl.float32)
+    else:
+        quiet, energy, m_quiet_rows = _weigh_change(head, source, F)
+        b_columns = load_vector(head.scales, F.V, F.BV)
+        if quiet:
+            p_row_scale = row_scales(head, F) + i_row
+            tl.store(p_row_scale, -tl.load(p_row_scale, mask=m_quiet_rows), mask=m_quiet_rows)
+            tl.debug_barrier()
+        else:
+            b_profile, _ = _column_profile(head, source, kept, tl.maximum(tl.cdiv(kept, SAMPLE_ROWS), 1), F)
+            size = tl.sqrt(energy / (tl.maximum(kept, 1) * F.V))
+            b_columns = to_half((b_profile + SAMPLE_FLOOR) * tl.sqrt(size * COLUMN_SHARE))
+        _round_rows(head, open_page(head, source.record, F, inverse(b_columns)), kept, b_columns, quiet, F)
+        b_carried = _left_in_page(_carried(head, source, F), quiet)
+
+    tl.debug_barrier()
+    if F.SLOTS > 0:
+        tl.store(head.count, 0)
+    if F.CARRIES:
+        store_vector(head.decay, b_carried, F.DECAYS)

@@ -1,0 +1,1 @@
+"""Compiling and launching the kernels, and the constants that they are compiled for."""
