@@ -1,4 +1,4 @@
-"""The cache."""
+"""The transformers cache that holds packed states, and the choice of its plan."""
 
 import copy
 import functools
@@ -165,7 +165,7 @@ class StepQuantRecurrentCache(Cache):
             self.layers[index] = copy.deepcopy(self._empty_layers[index])  # transformers 5.17 would keep the codes.
 
     def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
-        """A layer that asks would go on to feed its drafts one at a time. A packed state takes them all at once."""
+        """Return 0 for a packed layer, so that transformers passes all draft tokens in one call."""
         if layer_idx is None or layer_idx not in self.plan.shape.layers:
             return super().get_recurrent_states_to_keep(layer_idx)
         expect(self.layers[layer_idx])

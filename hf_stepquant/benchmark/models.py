@@ -12,7 +12,8 @@ SHAPES = {name: state_shape(published_config(name)) for name in PUBLISHED}
 
 
 def random_model(device: torch.device, dtype: torch.dtype, **overrides: Any) -> Any:
-    """The shape of Qwen3.5-0.8B, with gates as slow as trained ones: the stock ones would fill it with denormals."""
+    """Random weights in the shape of Qwen3.5-0.8B. Its gates decay as slowly as trained ones, since transformers'
+    initial ones would fill the state with denormals."""
     with device:
         model = AutoModelForCausalLM.from_config(published_config("qwen3.5-0.8b", **overrides), dtype=dtype)
     for name, parameter in model.named_parameters():

@@ -73,7 +73,7 @@ def free_nbytes(device: torch.device) -> int:
 
 
 def version(package: str) -> str | None:
-    """That of the module, since builds of torch for ROCm and XPU bring Triton under other names."""
+    """A module's own version. Builds of torch for ROCm and XPU install Triton under other package names."""
     try:
         return str(importlib.import_module(package).__version__)
     except ImportError:

@@ -49,7 +49,7 @@ def calibrate(
             and memory that all requests share. Turn it off to serve only a few requests at once.
         pivots: For "paper", how many heads (GDN) or key rows (KDA) stay in FP16. By default, the paper's share.
         num_samples, seq_len: How many segments of how many tokens to take from text.
-        seed: Picks the segments, the sampled states and the probes.
+        seed: Picks the segments, the sampled states and the random signs.
     """
     shape = state_shape(model.config)
     part = budgeted_part(shape, method, equal_layers, tensor_parallel)

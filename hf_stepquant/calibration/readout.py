@@ -13,13 +13,13 @@ from torch import Tensor
 
 from .basis import balanced_basis
 from .paper import lifetime
-from .passes.adjoint import PROBES, row_weights
+from .passes.adjoint import DRAWS, row_weights
 from .passes.prefill import Prefills, RowErrors
 from .passes.sensitivity import head_sensitivity
 from .passes.tracing import Trace
 from .widths import READOUT_WIDTHS, error_at
 
-# Layers wait, up to this many bytes of their inputs, so that one backward sweep serves them all.
+# Layers' inputs are collected, up to this many bytes, so that one backward sweep serves several layers.
 _WAITING_NBYTES = 2**29
 # Other text may write or read any direction, so each gets this share of its head's mean energy and weight on top.
 _DOUBT = 0.01
@@ -35,7 +35,7 @@ def _run(prefills: Prefills, purpose: str, visit: Callable[[Trace], None], *, mo
     total = prefills.zeros(key_dim, dtype=torch.float32) if moments else prefills.zeros()
 
     def sweep() -> None:
-        signs = np.random.default_rng([prefills.seed, sample]).choice([-1.0, 1.0], (len(waiting[0].key), PROBES))
+        signs = np.random.default_rng([prefills.seed, sample]).choice([-1.0, 1.0], (len(waiting[0].key), DRAWS))
         found = waiting[0].key.new_zeros(len(waiting), *total.shape[1:], dtype=torch.float32) if moments else None
         weights = row_weights(waiting, torch.from_numpy(signs).float(), found)
         total[waiting[0].layer : waiting[-1].layer + 1] += (weights if found is None else found).cpu()
@@ -69,7 +69,7 @@ def _shape_bases(prefills: Prefills, sensitivity: Tensor) -> Tensor:
 
 
 def _with_doubt(weight: Tensor, distortion: Tensor, mean_weight: Tensor, mean_energy: Tensor) -> tuple[Tensor, Tensor]:
-    """A dropped row's distortion is its energy."""
+    """Add `_DOUBT` of the head's mean to each row's weight and energy. The energy is the distortion at 0 bits."""
     energy = distortion[..., :1]
     return weight + _DOUBT * mean_weight, distortion * (1 + _DOUBT * mean_energy / energy.clamp(min=1e-100))
 
@@ -115,14 +115,14 @@ def measure(prefills: Prefills, with_basis: bool) -> dict[str, Any]:
         if plain > _LEAST_GAIN * changed:
             taken[shape.layers[layer]], (weight[layer], distortion[layer]) = matrices, there
 
-    # A head that is written gently and hardly decays keeps an error for longer than the probes could follow it. Its
-    # updates are also the ones that fall under one level and are lost, unless its rows are wide.
+    # A head that is written gently and hardly decays keeps an error for longer than a sample lasts, so its weight is
+    # scaled up by the ratio. It also needs wide rows, or its small updates would round away.
     log_retention, (beta, squared) = (
         prefills.team.total(x) / len(prefills.token_ids) for x in (log_retention, strengths)
     )
     erasure = (2 * beta - squared) / shape.geometry.key_dim
     beyond = (1 / (erasure - 2 * log_retention).clamp(min=1 / _HORIZON) / length).clamp(min=1)
-    # The samples end while it is still filling, so its rows may only seem empty, and the head idle.
+    # Samples are too short to fill a slowly decaying head, so blend its row statistics towards their mean.
     unseen = 1 - 1 / beyond
     weight = weight.lerp(weight.mean(-1, keepdim=True), unseen)
     distortion = distortion.lerp(distortion.mean(-2, keepdim=True), unseen[..., None])

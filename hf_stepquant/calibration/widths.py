@@ -71,13 +71,14 @@ def error_at(costs: Tensor, bits: float) -> float:
 
 
 def _roundings_a_token(density: Tensor, window: int) -> Tensor:
-    """A flush leaves the codes of a quiet head as they are, so a seldom written head gains little by a window."""
+    """How often a head's codes are rounded anew, for each token. A flush leaves an unwritten head as it is, so a head
+    that is seldom written gains little from a window."""
     return (1 - (1 - density) ** window) / window
 
 
 def _handicap(window: int) -> float:
-    """A flush takes most of a step's time, so a short window must earn its place. A window of 1, which also loses slow
-    decays, must nearly halve the error."""
+    """A factor on a window's error that favours long windows, since flushes take most of a step's time. A window of 1,
+    which also loses slow decays, must nearly halve the error to be chosen."""
     return 1 + 1 / window
 
 

@@ -13,7 +13,7 @@ from .tensors import check_keepable, convolution_states, fill_attention, fill_pa
 
 
 def _check(cache: Any) -> int:
-    """The size of its batch."""
+    """Raise unless the cache can be joined or split. Returns the size of its batch."""
     for index, layer in enumerate(cache.layers):
         check_keepable(layer, index)
         if hasattr(layer, "compressed_states") or hasattr(layer, "indexer_keys"):

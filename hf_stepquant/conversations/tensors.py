@@ -23,7 +23,7 @@ def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def keys_and_values(layer: Any) -> tuple[Tensor, Tensor]:
-    """Those of an attention layer, as dense `[B, heads, tokens, width]` tensors."""
+    """An attention layer's keys and values, as dense `[B, heads, tokens, width]` tensors."""
     if isinstance(layer, StaticLayer):
         keys, values = (getattr(layer, side)[..., : int(layer.get_seq_length()), :] for side in _SIDES)
         return keys, values
@@ -107,7 +107,7 @@ def fill_packed(layer: PackedLayer, pages: Tensor, convolutions: Mapping[int, Te
 
 
 def fill_attention(layer: Any, keys: Tensor, values: Tensor, tokens: int) -> None:
-    """A sliding window holds only the last of its tokens."""
+    """Fill an empty layer that should count `tokens`. A sliding window gets only the last of them."""
     held = min(tokens, layer.sliding_window - 1) if getattr(layer, "is_sliding", False) else tokens
     if keys.ndim != 4 or keys.shape[:3] != values.shape[:3] or keys.shape[2] != held:
         raise ValueError(f"keys and values must be [batch, heads, {held}, width], not {tuple(keys.shape)}")

@@ -27,7 +27,7 @@ def _is_blank(cell: Any) -> bool:
 
 
 def _is_number(cell: Any) -> bool:
-    """In a CSV file, numbers are strings too."""
+    """Whether a cell is a number, or a string that spells one, as in a CSV file."""
     return isinstance(cell, int | float) or (isinstance(cell, str) and bool(_NUMBER.fullmatch(cell)))
 
 

@@ -58,7 +58,7 @@ def find_column(row: Mapping[str, Any], names: Sequence[str]) -> str | None:
 
 
 def column_names(row: Mapping[str, Any]) -> list[str]:
-    """As a message shows them."""
+    """The names, formatted for an error message."""
     return [str(column)[:40] for column in row]
 
 

@@ -12,7 +12,7 @@ class NeedsItsCode(ValueError):
 
 
 def load_tokenizer(name: str, mend: str, revision: str | None = None, trust_remote_code: bool = False) -> Any:
-    """`mend` tells the caller's user how to give another."""
+    """`mend` ends an error message, and tells the user how to supply a tokenizer."""
     code = get_tokenizer_config(name, revision=revision).get("auto_map", {})
     has_code = "AutoTokenizer" in code if isinstance(code, dict) else bool(code)
     if has_code and not trust_remote_code and not has_file(name, "tokenizer.json", revision=revision):
@@ -21,7 +21,7 @@ def load_tokenizer(name: str, mend: str, revision: str | None = None, trust_remo
             f"without it. That code may need tiktoken. {mend}"
         )
     tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # Where it finds none, transformers builds a blank.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers builds an empty tokenizer if it finds no files.
         raise ValueError(f"'{name}' has no tokenizer. {mend}")
     return tokenizer
 

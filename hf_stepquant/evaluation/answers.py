@@ -35,7 +35,7 @@ def read_questions(data: Any) -> Iterator[tuple[str, str]]:
             cell = row[column]
             if isinstance(cell, list | dict):
                 raise ValueError(f"The {role} in row {number} must be text or a number, not a {type(cell).__name__}.")
-            cell = int(cell) if isinstance(cell, float) and cell.is_integer() else cell  # Exports write 4 as 4.0.
+            cell = int(cell) if isinstance(cell, float) and cell.is_integer() else cell  # Spreadsheets export 4 as 4.0.
             cells[role] = "" if cell is None else with_plain_newlines(str(cell))
         if not (empty := [role for role, cell in cells.items() if not cell.strip()]):
             yield cells["prompt"], cells["answer"].strip()
@@ -53,7 +53,8 @@ def encode_prompt(tokenizer: Any, prompt: str, chat: bool) -> list[int]:
 
 
 def end_tokens(model: Any, tokenizer: Any, chat: bool) -> set[int]:
-    """A chat template may close a turn with a token that neither the model nor the tokenizer names as an end."""
+    """The tokens that end an answer. They include the one with which the chat template closes a turn, which the model
+    and the tokenizer may not list."""
     named = model.generation_config.eos_token_id
     ends = {*(named if isinstance(named, list) else [named]), tokenizer.eos_token_id} - {None}
     if chat:

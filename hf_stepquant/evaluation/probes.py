@@ -33,7 +33,7 @@ def word_ids(tokenizer: Any) -> Tensor:
 
 
 def make_probes(words: Tensor, sequences: int, length: int, seed: int, pairs: int | None = None) -> Probes:
-    """Every doubling of the distance gets about as many pairs. No key has two values in one sequence."""
+    """Random probes, with about as many pairs at each doubling of the distance. No key has two values in one."""
     if length < 2 * _NEAREST:
         raise ValueError(f"Recall probes need at least {2 * _NEAREST} tokens, not {length}.")
     generator, places = torch.Generator().manual_seed(seed), length // 2

@@ -93,7 +93,8 @@ def _summarise(contenders: Sequence[Contender], scores: Scores) -> list[dict[str
     steps, exact = scores.losses.shape[-1], perplexity.compute(losses=scores.losses[0].tolist())["value"]
 
     def summary(divergences: Tensor, losses: Tensor, top: Tensor) -> dict[str, Any]:
-        # Paired with FP32 on the same tokens, which takes the differences between texts out of both intervals.
+        # Each figure is a difference from FP32 on the same tokens, so the variation between texts stays out of the
+        # intervals.
         ratio = perplexity.compute(losses=(losses - scores.losses[0]).tolist())
         interval = ratio["interval"] and [exact * end for end in ratio["interval"]]
         worst = divergences.flatten().topk(math.ceil(_WORST_SHARE * divergences.numel())).values

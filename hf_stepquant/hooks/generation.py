@@ -26,7 +26,7 @@ _MODES = ("greedy_search", "sample", "beam_search", "beam_sample", "assisted_gen
 def install() -> None:
     module: Any = configuration_utils
     feature = f'cache_implementation="{NAME}"'
-    # Without the first, the name would give a stock cache. transformers refuses a name that it does not have.
+    # Register the name only if the cache can be built. Otherwise the name would silently give a stock cache.
     if wrap_if_there(GenerationMixin, "_prepare_cache_for_generation", _prepare_cache, feature):
         if not hasattr(module, "ALL_CACHE_IMPLEMENTATIONS"):
             logger.warning("%s", absence(module, "ALL_CACHE_IMPLEMENTATIONS", feature))
@@ -60,7 +60,7 @@ def _own_loop(custom: Callable[..., Any], *args: Any, model: Any, **kwargs: Any)
 
 
 def guard_own_loop(model: Any) -> None:
-    """`from_pretrained` puts a folder's own custom_generate in the place of the method."""
+    """Check the cache in a folder's own custom_generate too, which `from_pretrained` puts in the method's place."""
     if isinstance(custom := vars(model).get("generate"), functools.partial):
         model.generate = functools.partial(_own_loop, custom.func, **custom.keywords)
 
@@ -101,7 +101,8 @@ def _warn_of_padding_between_turns(cache: StepQuantRecurrentCache, mask: Any) ->
 
 
 def _stop_recording_afterwards(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Stock layers go on recording, so a later turn on the same cache would keep a record of each token."""
+    """End the recording that assisted decoding starts. transformers leaves it on, so a later turn would keep a record
+    of every token."""
     layers = (layer for key in _packed_keys(kwargs) for layer in kwargs[key].layers)
     idle = [layer for layer in layers if getattr(layer, "record_past", None) is False]
     try:

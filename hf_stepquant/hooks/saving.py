@@ -96,14 +96,14 @@ def _save_model(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any
 
 
 def _upload_with_card(stock: Callable[..., Any], model: Any, folder: Any, *args: Any, **kwargs: Any) -> Any:
-    """Just before it uploads, transformers replaces the folder's card with the repository's."""
+    """Add the plan's section again, since transformers has just replaced the folder's card with the Hub's."""
     if (plan := attached_plan(model)) is not None or marked_digest(model.config) is None:
         update_card(Path(folder), plan)
     return stock(model, folder, *args, **kwargs)
 
 
 def _timestamps_without_plan(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> dict[str, float]:
-    """`push_to_hub=True` uploads what is missing from these timestamps, or newer. The plan is already written."""
+    """Leave out the plan's folder, so that `push_to_hub=True` takes it for new and uploads it."""
     timestamps = stock(model, *args, **kwargs)
     if marked_digest(model.config) is not None:
         timestamps.pop(FOLDER, None)
@@ -111,7 +111,7 @@ def _timestamps_without_plan(stock: Callable[..., Any], model: Any, *args: Any, 
 
 
 def _save_generation_config(stock: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:
-    """Without this package, transformers refuses to load a generation config that names our cache."""
+    """Leave our cache's name out of the file, since transformers would refuse to load it without this package."""
     if config.cache_implementation == NAME:
         config = copy.copy(config)
         config.cache_implementation = config.cache_config = None
@@ -119,7 +119,7 @@ def _save_generation_config(stock: Callable[..., Any], config: Any, *args: Any, 
 
 
 def _load_plan(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    """`from_pretrained` calls the stock method with the source of the weights, and all that it takes to reach it."""
+    """Load the model's plan. `from_pretrained` calls this method with the weights' source and its Hub options."""
     result = stock(model, *args, **kwargs)
     guard_own_loop(model)
     if (digest := marked_digest(model.config)) is None:

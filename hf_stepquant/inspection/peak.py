@@ -14,7 +14,8 @@ from hf_stepquant_kernels import Token
 
 from ..model.rules import Call, Handler
 
-# transformers' chunk function loops in Python, so it is run on these many tokens, and a line is drawn through both.
+# transformers' chunk function loops in Python, which is slow for long prompts. It is measured at these two lengths, and
+# extrapolated.
 _SHORT, _LONG = 256, 512
 _CONVOLUTIONS = (torch.ops.aten.convolution.default, torch.ops.aten.conv1d.default)
 
@@ -45,7 +46,7 @@ class Tally(TorchDispatchMode):
 
 
 class FusedAttention(TorchFunctionMode):
-    """On the meta device, attention would build the whole matrix of scores, which no real device does."""
+    """Counts attention as a fused kernel. On the meta device it would build the whole matrix of scores."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is F.scaled_dot_product_attention:

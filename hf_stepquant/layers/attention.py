@@ -49,7 +49,8 @@ def is_quantised(layer: Any) -> bool:
 
 
 def check_groups(layer: Any, keys: Tensor, values: Tensor) -> None:
-    """A quantiser's own assertion would come only at some lengths, in the middle of a generation."""
+    """Raise now if the group size does not fit. The quantiser would fail only at some lengths, in the middle of a
+    generation."""
     if size := getattr(layer, "q_group_size", None):
         widths = [x.shape[1] * x.shape[3] for x in (keys, values)]
         if any(width % size for width in widths):

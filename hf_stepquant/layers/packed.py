@@ -46,7 +46,7 @@ class PackedLayer(LinearAttentionLayer):
         self.record_past = True
 
     def state_for(self, batch: int, heads: int, device: torch.device) -> PackedState:
-        """The state, if it is of that size, since a captured CUDA graph holds its address. Otherwise a new one."""
+        """A state of that size. The present one is reused if it fits, since a captured CUDA graph holds its address."""
         layout = self.plan.layout(self.layer_idx, device, head_share(heads, self.plan.shape.geometry.value_heads))
         if self.state is None or self.state.layout is not layout or len(self.state.pages) != batch:
             pages = torch.zeros(batch, layout.spec.page_nbytes, dtype=torch.uint8, device=device)

@@ -1,4 +1,4 @@
-"""Where a packed state does what a tensor would: whole requests are copied, chosen or moved."""
+"""The tensor methods that a packed state supports: copying, choosing or moving whole requests."""
 
 from typing import Any, TypeVar
 
@@ -68,7 +68,7 @@ class TensorLike:
         return self
 
     def to(self: State, *args: Any, **kwargs: Any) -> State:
-        """A dtype changes nothing: layers ask for the one that they compute in, and the kernels take any."""
+        """Move to a device. A dtype is ignored: layers ask for the one they compute in, and the kernels take any."""
         is_copy = kwargs.pop("copy", False)
         if (len(args), kwargs) == (1, {}) and isinstance(args[0], torch.dtype):
             return self.clone() if is_copy else self

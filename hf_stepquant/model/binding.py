@@ -31,7 +31,8 @@ class _Binding(NamedTuple):
 
 
 def _holder(model: Any) -> Any:
-    """The model that keeps the binding. If another model's plan is in its config, it first gets a config of its own."""
+    """The model that keeps the binding. If this model shares its config with another that has a plan, it first gets a
+    copy of the config, so that the two plans stay apart."""
     model = unwrapped(model)
     owner = _owners.get(id(text_config(model.config)), model)
     if owner is model or any(inner in outer.modules() for inner, outer in ((model, owner), (owner, model))):
@@ -124,7 +125,7 @@ def load_marked_plan(source: str | os.PathLike[str], **hub_options: Any) -> Quan
 
 
 def note_problem(model: Any, problem: FileNotFoundError | ValueError) -> None:
-    """The model loads, so that it can be calibrated again, and asking for its plan raises."""
+    """Keep the error for `get_plan` to raise. The model still loads, so that it can be calibrated again."""
     kind = FileNotFoundError if isinstance(problem, FileNotFoundError) else ValueError
     vars(model)[_BINDING] = _Binding(None, marked_default(model.config), kind(str(problem)))
 

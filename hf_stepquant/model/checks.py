@@ -12,7 +12,8 @@ def _function(method: Any) -> Any:
 
 
 def check_layers(model: Any, shape: StateShape) -> None:
-    """Remote model code can come with a stock config, and `use_kernels=True` can swap a layer's whole `forward`."""
+    """Raise if the layers would not call the functions that we intercept. Remote model code can come with a stock
+    config, and `use_kernels=True` can swap a layer's whole `forward`."""
     if type(model).__module__.startswith("transformers_modules"):
         raise ValueError(remote_code(shape.model_type))
     for module in model.modules():

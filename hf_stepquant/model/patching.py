@@ -18,7 +18,7 @@ def absence(owner: Any, name: str, feature: str) -> str:
 
 
 def wrap_if_there(owner: Any, name: str, around: Callable[..., Any], feature: str) -> bool:
-    """If a later transformers has renamed the function, only `feature` is lost."""
+    """Like `wrap`, but if a later transformers has renamed the function, warn that `feature` is lost."""
     if not hasattr(owner, name):
         logger.warning("%s", absence(owner, name, feature))
         return False
@@ -40,6 +40,7 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return around(stock, *args, **kwargs)
 
-    # `functools.wraps` copies attributes, so the mark names its bearer, to tell it from another library's wrapper.
+    # The mark holds the wrapper itself. Another library's `functools.wraps` would copy the mark onto its own wrapper,
+    # and this tells the two apart.
     wrapper.__dict__["_stepquant_wrapper"] = wrapper, around
     setattr(owner, name, wrapper)

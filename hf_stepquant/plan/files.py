@@ -10,19 +10,19 @@ _HUB_ID = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*(?<!\.safetensors)(?<!\.json)", r
 
 
 def is_mistyped_path(name: str | os.PathLike[str]) -> bool:
-    """Whether nothing is there, and it was not meant as a Hub id, since it could not be one."""
+    """Whether the name is of no file or folder, and is not a valid Hub id either."""
     if os.path.exists(name):
         return False
     return not isinstance(name, str) or not _HUB_ID.fullmatch(name)
 
 
 def not_found(name: str | os.PathLike[str], wanted: str, error: Exception) -> str:
-    """A name such as `models/qwen` may be a mistyped path as well as a Hub id."""
+    """A message for a name that was not found. One such as `models/qwen` may be a mistyped path or a Hub id."""
     return f"There is no file or folder '{name}' here, and the Hub gave no {wanted} under that name. It said: {error}"
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    """A crash or a full disk leaves the old file whole."""
+    """Write a file atomically, so that a crash or a full disk leaves the old one whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:

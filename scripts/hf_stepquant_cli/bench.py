@@ -67,7 +67,7 @@ def run(
     dtype = dtype or ("bfloat16" if device.type == "cuda" else "float32")  # Many CPUs only emulate BF16.
     report: dict[str, Any] = {"hardware": hardware(device), "bits": bits, "dtype": dtype, "update": {}, "model": []}
     with Console(stderr=True).status("") as status:
-        if model_batches:  # First, so that it meets the allocator as a user's program does.
+        if model_batches:  # The model is timed first, before other benchmarks have changed the allocator's state.
             status.update("Timing a whole model")
             model = random_model(device, getattr(torch, dtype))
             report["model"] = list(measure_model(model, model_batches, bits=bits, rounds=rounds))

@@ -20,7 +20,7 @@ from .reporting import Report
 
 
 def _check_writable(folder: Path) -> None:
-    """Calibration takes too long to learn this at its end."""
+    """Raise now if the plan could not be saved, and not after a long calibration."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     try:
         tempfile.TemporaryFile(dir=nearest).close()

@@ -65,7 +65,8 @@ def run(
     engine: dict[str, Any],
     **sizes: Any,
 ) -> Report:
-    transformers.logging.set_verbosity_error()  # Its advice on speed does not apply to a pass without weights.
+    # Hide transformers' advice on speed, which does not apply to a pass without weights.
+    transformers.logging.set_verbosity_error()
     config, planning = _config(source), bits is not None or method is not None
     if (planning and plan_source) or (config is None and (planning or plan_source)):
         raise ValueError("Name a model, and then either --plan, or --bits and --method for an estimate.")

@@ -21,7 +21,7 @@ from hf_stepquant.plan.files import is_mistyped_path, not_found
 
 @contextlib.contextmanager
 def finding(name: str, wanted: str) -> Iterator[None]:
-    """A mistyped path would otherwise be reported as a fault of the network."""
+    """Report a mistyped path as that. transformers would report it as a fault of the network."""
     if is_mistyped_path(name):
         raise FileNotFoundError(f"'{name}' is neither a folder nor a Hub id. Check its path.")
     try:

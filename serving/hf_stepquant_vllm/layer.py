@@ -23,7 +23,7 @@ class PackedMixin(GatedDeltaNetAttention):
     A family supplies `gates`, `split` and `chunk`.
     """
 
-    # vLLM's models construct their layers, so the worker passes this by the class.
+    # vLLM's own code constructs the layers, so the worker cannot pass this as an argument.
     next_model: ClassVar[PackedModel]
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
@@ -56,7 +56,7 @@ class PackedMixin(GatedDeltaNetAttention):
         return super().get_state_dtype()[0], torch.uint8
 
     def get_kv_cache_spec(self, vllm_config: Any) -> Any:
-        """Drafts take no pages. From vLLM 0.35, `worker` says so in another place."""
+        """Ask for no extra pages for drafts. From vLLM 0.35, `worker._take_no_pages_for_drafts` does this."""
         return dataclasses.replace(super().get_kv_cache_spec(vllm_config), num_speculative_blocks=0)
 
     def get_cache_checkpoint_alignment(self) -> None:

@@ -1,4 +1,5 @@
-"""What the packed layers of one model share. vLLM calls them one by one, and the first and last frame the step."""
+"""What the packed layers of one model share. vLLM calls them one by one: the first begins the step, and the last ends
+it."""
 
 import contextlib
 import weakref

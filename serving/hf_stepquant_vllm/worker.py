@@ -71,7 +71,7 @@ def _adapt_model(model: Any) -> None:
 
 @functools.cache
 def _take_no_pages_for_drafts() -> None:
-    """Before vLLM 0.35, `PackedMixin.get_kv_cache_spec` says this."""
+    """From vLLM 0.35, a function says how many pages drafts take. Make it say none."""
     if (stock := getattr(abstract, "get_mamba_num_speculative_blocks", None)) is not None:
         for module in (abstract, gdn_attn):
             module.get_mamba_num_speculative_blocks = lambda config: stock(config) if option_of(config) is None else 0

@@ -88,10 +88,10 @@ def test_kdas_pivots_are_the_rows_that_gain_most_from_fp16():
     assert at_8_bits[pivoted.pivot_rows].min() > 0.95 * at_8_bits.flatten().topk(8).values[-1]  # FP16 leaves a little.
 
 
-def test_probes_estimate_each_rows_exact_effect_on_later_outputs(model):
+def test_random_signs_estimate_each_rows_exact_effect_on_later_outputs(model):
     traces = traces_of(model, random_ids(1, 64)[0])
     signs = torch.ones(1, 1)
-    for _ in range(6):  # With orthogonal probes, as many as there are tokens, the estimate is exact.
+    for _ in range(6):  # With orthogonal signs, as many as there are tokens, the estimate is exact.
         signs = torch.kron(signs, torch.tensor([[1.0, 1], [1, -1]]))
     for trace, weights in zip(traces, adjoint.row_weights(traces, signs), strict=True):
         query, transition = queries_and_transitions(trace)

@@ -7,7 +7,7 @@ from hf_stepquant import QuantPlan
 from hf_stepquant.plan import StateShape
 from hf_stepquant_engine import Frame, Group, states_for
 from hf_stepquant_kernels import Gates, Requests, Token
-from hf_stepquant_kernels.reference.recurrence import advance
+from hf_stepquant_kernels.reference.recurrence import step_dense
 from hf_stepquant_kernels.selftest import make_state, make_token, relative_error
 
 PADDING, LAYERS = 0, (0, 1, 2, 4, 5)
@@ -41,7 +41,7 @@ class Engine:
             state = self.exact[slot, None]
             for turn in range(length if slot != PADDING else 0):
                 one = self.gates.applied(Token(*(x[first + turn, None] for x in token)))
-                expected[first + turn], state, _ = advance(state, one, True, None)
+                expected[first + turn], state, _ = step_dense(state, one, True, None)
                 if turn + 1 == kept:
                     self.exact[slot] = state[0]
 

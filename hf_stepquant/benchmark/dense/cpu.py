@@ -77,8 +77,8 @@ def _step_head(job: Job, work: Work, request: int, index: int, dtype: int) -> No
         key_sum, query_sum = splat(0), splat(0)
         for i in range(key_dim):
             values = _load(state + size * (i * value_dim + column), dtype)
-            key_sum += work.probes[i] * values
-            query_sum += row(work.probes, 1)[i] * values
+            key_sum += work.readers[i] * values
+            query_sum += row(work.readers, 1)[i] * values
             prefetch(state + size * (key_dim * value_dim + (key_dim * column + i * LANES) // 2))  # the next head
         store(work.reads, column, _unpaired(key_sum) if dtype == BF16 else key_sum)
         store(row(work.reads, 1), column, _unpaired(query_sum) if dtype == BF16 else query_sum)
@@ -110,7 +110,7 @@ def _dense_shares(first_thread: int, end_thread: int, job: Job) -> None:
 
 @functools.cache
 def _spec(gate: str, heads: int, key_dim: int, value_dim: int) -> Spec:
-    """That of a format with no rotation and no window."""
+    """A spec with no rotation and no window, which the shared code for loading tokens needs."""
     return Spec(Geometry(gate, heads, heads, key_dim, value_dim), "paper", 1, False, False, False, 0)
 
 

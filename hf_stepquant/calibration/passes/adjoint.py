@@ -1,4 +1,4 @@
-"""What an error in the state does to all later outputs, estimated by random probes that run backwards in time."""
+"""What an error in the state does to all later outputs, estimated by running random signs backwards in time."""
 
 from collections.abc import Sequence
 
@@ -8,14 +8,15 @@ from torch import Tensor
 from .gradients import RMS_EPS
 from .tracing import Trace
 
-PROBES = 16
+DRAWS = 16
 _BLOCK = 32
-# Each step gives this many of its probes to the second moments, which cost K times what their diagonal does.
-_PROBES_KEPT = 2
+# Only this many of the draws go into the second moments at each token, since those cost K times as much as their
+# diagonal.
+_DRAWS_KEPT = 2
 
 
 def row_weights(traces: Sequence[Trace], signs: Tensor, moments: Tensor | None = None) -> Tensor:
-    """`[layers, Hv, K]`: the mean of `λ²` over positions and over the `[T, probes]` sign probes `ξ`, where
+    """`[layers, Hv, K]`: the mean of `λ²` over positions and over the `[T, draws]` random signs `ξ`, where
 
         λ ← Aₜᵀ (λ + ξₜ qₜ / rms(yₜ))
 
@@ -39,15 +40,15 @@ def row_weights(traces: Sequence[Trace], signs: Tensor, moments: Tensor | None =
         query = query * (key_dim * (output.square().mean(-1, keepdim=True) + RMS_EPS)).rsqrt()
         steps = zip(signs[start : start + _BLOCK], query, key.mT, -beta * key, log_decay.exp(), strict=True)
         kept = []
-        for step, (sign, probe, column, erased, decay) in enumerate(reversed(list(steps))):
-            adjoint.addcmul_(sign, probe)
+        for step, (sign, scaled_query, column, erased, decay) in enumerate(reversed(list(steps))):
+            adjoint.addcmul_(sign, scaled_query)
             adjoint.addcmul_(adjoint @ column, erased).mul_(decay)
             total.addcmul_(adjoint, adjoint)
             if moments is not None:
-                kept.append(adjoint[:, :, step * _PROBES_KEPT % signs.shape[1] :][:, :, :_PROBES_KEPT].clone())
+                kept.append(adjoint[:, :, step * _DRAWS_KEPT % signs.shape[1] :][:, :, :_DRAWS_KEPT].clone())
         if moments is not None:
             vectors = torch.cat(kept, dim=2).flatten(0, 1)
-            moments.flatten(0, 1).baddbmm_(vectors.mT, vectors, alpha=1 / _PROBES_KEPT)
+            moments.flatten(0, 1).baddbmm_(vectors.mT, vectors, alpha=1 / _DRAWS_KEPT)
     power = torch.stack([trace.output.float().square().mean(-1, keepdim=True) for trace in traces])
     scale = length * (power / (power + RMS_EPS)).mean(1).clamp(min=1e-6)
     if moments is not None:

@@ -14,7 +14,7 @@ logger = logging.getLogger("hf_stepquant")
 
 # The activations of 64 tokens come to under 2 GiB in a model of 27B parameters.
 _SEGMENTS, _LENGTH, _REPEATS = 16, 64, 4
-# Other text leans on other heads, so the measured differences are narrowed.
+# Other text depends on other heads, so a power under 1 and a floor bring the measured shares closer together.
 _TRUST, _FLOOR = 0.75, 0.01
 
 

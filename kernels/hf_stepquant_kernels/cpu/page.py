@@ -50,7 +50,7 @@ def update_pitch(sizes: Sizes) -> int:
 
 @inlined
 def read_update(sizes: Sizes, buffer: Pointer, address: int) -> None:
-    """One that is narrow enough for the window."""
+    """Load an update as the window holds it: in int8 or FP16."""
     if sizes.update_nbytes == 1:
         read(buffer, address, INT8, sizes.value_dim)
     else:
@@ -67,9 +67,9 @@ def locate(job: Job, page: int, index: int) -> Head:
         page,
         page + 4 * index,
         page + job.window.decay + 4 * index * sizes.decays,
-        page + job.window.weight + 4 * index * sizes.slots,
-        page + job.window.keys + 2 * (index // sizes.sharers) * sizes.slots * sizes.key_dim,
-        page + job.window.updates + index * sizes.slots * update_pitch(sizes),
+        page + job.window.weight + 4 * index * sizes.max_pending,
+        page + job.window.keys + 2 * (index // sizes.sharers) * sizes.max_pending * sizes.key_dim,
+        page + job.window.updates + index * sizes.max_pending * update_pitch(sizes),
     )
 
 
@@ -124,7 +124,7 @@ def count_kept(head: Head) -> int:
 
 @inlined
 def count_pending(sizes: Sizes, head: Head) -> int:
-    return max(0, min(ints_at(head.counter)[0], sizes.slots)) if sizes.slots else 0
+    return max(0, min(ints_at(head.counter)[0], sizes.max_pending)) if sizes.max_pending else 0
 
 
 @inlined
@@ -146,14 +146,14 @@ def end_of(sizes: Sizes, head: Head) -> int:
 @inlined
 def _sections(sizes: Sizes, head: Head) -> tuple[tuple[int, int], ...]:
     """The address and size of each of the head's parts."""
-    has_window = min(sizes.slots, 1)
+    has_window = min(sizes.max_pending, 1)
     return (
         (scales_of(head), end_of(sizes, head) - scales_of(head)),
         (head.counter, 4 * has_window),
         (head.decay, 4 * sizes.decays * has_window),
-        (head.weight, 4 * sizes.slots),
-        (head.keys, 2 * sizes.slots * sizes.key_dim),
-        (head.updates, sizes.slots * update_pitch(sizes)),
+        (head.weight, 4 * sizes.max_pending),
+        (head.keys, 2 * sizes.max_pending * sizes.key_dim),
+        (head.updates, sizes.max_pending * update_pitch(sizes)),
     )
 
 
@@ -187,7 +187,7 @@ def rotate(sizes: Sizes, values: Pointer) -> None:
 
 @inlined
 def read_decay(sizes: Sizes, buffer: Pointer, address: int) -> None:
-    """One for each row, whichever the gate."""
+    """Load a decay for each row. A head's single decay is repeated."""
     if sizes.row_gate:
         read(buffer, address, FP32, sizes.key_dim)
     else:
@@ -206,7 +206,7 @@ def write_decay(sizes: Sizes, buffer: Pointer, address: int) -> None:
 def read_scales(sizes: Sizes, head: Head, work: Work) -> None:
     """Fill `work.column_scale`, `work.carried` and `work.row_scale`."""
     key_dim, value_dim = sizes.key_dim, sizes.value_dim
-    if sizes.slots and not sizes.fp32_scales:
+    if sizes.max_pending and not sizes.fp32_scales:
         fill(work.carried, key_dim, floats_at(head.decay)[0])
     else:
         fill(work.carried, key_dim, 1.0)

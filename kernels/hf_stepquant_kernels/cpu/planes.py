@@ -91,7 +91,7 @@ def load_digits(builder: ir.IRBuilder, origins: ir.Value, place: ir.Value, width
 
 
 def _spread(builder: ir.IRBuilder, words: ir.Value, width: int) -> ir.Value:
-    """Byte y of word w as the float in lane 8 y + w, still worth 256ʸ."""
+    """Convert the bytes of 8 words to 32 floats. Byte y of word w goes to lane 8 y + w, multiplied by 256ʸ."""
     parts = [builder.and_(words, _WORDS(0xFF << 8 * byte)) for byte in range(4)]
     if width >= 8:  # The top byte would be taken for negative.
         parts[3] = builder.lshr(words, _WORDS(24))
@@ -132,7 +132,7 @@ def _fraction_bits(width: int) -> int:
 
 @primitive(types.float32, types.int64)
 def code_base(builder: ir.IRBuilder, width: ir.Value) -> ir.Value:
-    """A power of two that is beyond every code. A float from there on holds a code above a fixed number of bits."""
+    """A power of two above every code. Adding it to a code leaves the code in fixed bits of the float."""
     result = cgutils.alloca_once(builder, ir.FloatType())
     for case in cases(builder, width, CODE_WIDTHS):
         builder.store(ir.FloatType()(2.0 ** (23 - _fraction_bits(case))), result)

@@ -23,8 +23,8 @@ def run_prompt(job: Job, work: Work, first: int, end: int, index: int) -> None:
                 store(row(work.tile, i), column, decay[i] * load(row(work.tile, i), column) + key[i] * update)
             for i in range(key_dim if token < end else 0):
                 values = load(row(work.tile, i), column)
-                key_sum += work.probes[i] * values
-                query_sum += row(work.probes, 1)[i] * values
+                key_sum += work.readers[i] * values
+                query_sum += row(work.readers, 1)[i] * values
             store(work.reads, column, key_sum)
             store(row(work.reads, 1), column, query_sum)
         if token < end:

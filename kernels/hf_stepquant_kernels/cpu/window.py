@@ -50,7 +50,7 @@ def _write_update(values: Pointer, address: int, count: int, nbytes: int) -> flo
 @compiled
 def write_record(sizes: Sizes, at: RecordOffsets, work: Work, record: int) -> None:
     write_decay(sizes, work.decay, record + at.decay)
-    if sizes.slots:
+    if sizes.max_pending:
         write(work.key, record, FP16, sizes.key_dim)
         weight = _write_update(work.update, record + at.update, sizes.value_dim, sizes.update_nbytes)
         floats_at(record + at.weight)[0] = weight
@@ -69,39 +69,39 @@ def _decay_in_place(address: int, dtype: int, item_nbytes: int, decay: int, coun
 
 @compiled
 def _decay_pending(sizes: Sizes, head: Head, decay: int) -> None:
-    for slot in range(count_pending(sizes, head)):
+    for nth in range(count_pending(sizes, head)):
         if sizes.row_gate:
-            _decay_in_place(head.keys + 2 * slot * sizes.key_dim, FP16, 2, decay, sizes.key_dim)
+            _decay_in_place(head.keys + 2 * nth * sizes.key_dim, FP16, 2, decay, sizes.key_dim)
         else:
-            floats_at(head.weight)[slot] *= floats_at(decay)[0]
+            floats_at(head.weight)[nth] *= floats_at(decay)[0]
 
 
 @compiled
 def _append(sizes: Sizes, at: RecordOffsets, head: Head, record: int, owns_key: bool) -> None:
-    key_dim, slot, weight = sizes.key_dim, count_pending(sizes, head), floats_at(head.weight)
+    key_dim, nth, weight = sizes.key_dim, count_pending(sizes, head), floats_at(head.weight)
     _decay_pending(sizes, head, record + at.decay)
     if sizes.row_gate:
         _decay_in_place(head.decay, FP32, 4, record + at.decay, key_dim)
     else:
         floats_at(head.decay)[0] *= floats_at(record + at.decay)[0]
     if owns_key:
-        copy_bytes(head.keys + 2 * slot * key_dim, record, 2 * key_dim)
-    copy_bytes(head.updates + slot * update_pitch(sizes), record + at.update, update_pitch(sizes))
-    weight[slot] = floats_at(record + at.weight)[0]
-    ints_at(head.counter)[0] = slot + 1
+        copy_bytes(head.keys + 2 * nth * key_dim, record, 2 * key_dim)
+    copy_bytes(head.updates + nth * update_pitch(sizes), record + at.update, update_pitch(sizes))
+    weight[nth] = floats_at(record + at.weight)[0]
+    ints_at(head.counter)[0] = nth + 1
 
 
 @compiled
 def _load_updates(sizes: Sizes, at: RecordOffsets, head: Head, work: Work, record: int) -> None:
     """Fill `work.decay`, and `work.keys` and `work.updates` with a full window and then the record."""
-    key_dim, newest = sizes.key_dim, sizes.slots
+    key_dim, newest = sizes.key_dim, sizes.max_pending
     read_decay(sizes, work.decay, record + at.decay)
     _decay_pending(sizes, head, record + at.decay)
     read_window(sizes, head, work)
     key = row(work.keys, newest)
-    read(key, record, FP16 if sizes.slots else FP32, key_dim)
+    read(key, record, FP16 if sizes.max_pending else FP32, key_dim)
     scale(key, key, floats_at(record + at.weight)[0], key_dim)
-    if sizes.slots:
+    if sizes.max_pending:
         read_update(sizes, row(work.updates, newest), record + at.update)
     else:
         read(row(work.updates, newest), record + at.update, FP32, sizes.value_dim)
@@ -109,9 +109,10 @@ def _load_updates(sizes: Sizes, at: RecordOffsets, head: Head, work: Work, recor
 
 @merged
 def absorb(sizes: Sizes, at: RecordOffsets, head: Head, work: Work, record: int, owns_key: bool) -> None:
-    """One head of a group owns the key that they share."""
-    if count_pending(sizes, head) < sizes.slots:
+    """Append a record to the window, or flush if that is full. Of the heads that share a key, only the one that
+    `owns_key` stores it."""
+    if count_pending(sizes, head) < sizes.max_pending:
         _append(sizes, at, head, record, owns_key)
     else:
         _load_updates(sizes, at, head, work, record)
-        fit(sizes, head, work, sizes.slots + 1)
+        fit(sizes, head, work, sizes.max_pending + 1)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..calls import Pool, Token
 from .page import load_records, store_records
-from .recurrence import absorb, advance, dense_state, read, write_state
+from .recurrence import absorb, dense_state, read, step_dense, write_state
 
 
 class _Served(NamedTuple):
@@ -104,7 +104,7 @@ def prefill(pool: Pool, token: Token, unit_keys: bool, output: Tensor) -> None:
     served = _served(pool, len(output))
     state = dense_state(served.pages, pool.layout)
     for active, index in served.turns():
-        result, state[active], _ = advance(state[active], _select(token, index), unit_keys, pool.layout.basis)
+        result, state[active], _ = step_dense(state[active], _select(token, index), unit_keys, pool.layout.basis)
         output[index] = result.to(output.dtype)
     changed = served.lengths > 0
     pages = served.pages[changed]

@@ -55,14 +55,14 @@ def _update_dtype(spec: Spec) -> torch.dtype:
 
 
 def window_of(pages: Tensor, spec: Spec) -> Window:
-    geometry, at, slots = spec.geometry, spec.window_offsets, spec.window - 1
+    geometry, at, max_pending = spec.geometry, spec.window_offsets, spec.window - 1
     heads = geometry.value_heads
     return Window(
         _section(pages, 0, torch.int32, heads),
         _section(pages, at.decay, torch.float32, heads, spec.decays),
-        _section(pages, at.weight, torch.float32, heads, slots),
-        _section(pages, at.keys, torch.float16, heads // spec.sharers, slots, geometry.key_dim),
-        _section(pages, at.updates, _update_dtype(spec), heads, slots, geometry.value_dim),
+        _section(pages, at.weight, torch.float32, heads, max_pending),
+        _section(pages, at.keys, torch.float16, heads // spec.sharers, max_pending, geometry.key_dim),
+        _section(pages, at.updates, _update_dtype(spec), heads, max_pending, geometry.value_dim),
     )
 
 

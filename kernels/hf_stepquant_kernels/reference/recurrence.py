@@ -52,7 +52,7 @@ def _keys_of(token: Token, unit_keys: bool, basis: Tensor | None) -> tuple[Tenso
     return (query * basis[1]).sum(-2), (key * basis[1]).sum(-2), (key * basis[0]).sum(-2)
 
 
-def advance(state: Tensor, token: Token, unit_keys: bool, basis: Tensor | None) -> tuple[Tensor, Tensor, Update]:
+def step_dense(state: Tensor, token: Token, unit_keys: bool, basis: Tensor | None) -> tuple[Tensor, Tensor, Update]:
     """The recurrence on a dense state in that basis: the output, the new state, and the update in FP32."""
     heads, key_dim = state.shape[1:3]
     query, key, written = _keys_of(token, unit_keys, basis)
@@ -68,7 +68,9 @@ def advance(state: Tensor, token: Token, unit_keys: bool, basis: Tensor | None) 
 def read(pages: Tensor, token: Token, unit_keys: bool, layout: Layout) -> tuple[Tensor, Update]:
     """The token's output, and its update as the page will take it."""
     spec, state = layout.spec, _held(pages, read_fit(pages, layout), layout)
-    output, _, update = advance(state, token._replace(value=rotate(token.value.float(), spec)), unit_keys, layout.basis)
+    output, _, update = step_dense(
+        state, token._replace(value=rotate(token.value.float(), spec)), unit_keys, layout.basis
+    )
     if spec.window > 1:
         codes, weight = _narrow(update.update, spec)
         update = Update(update.key.half(), codes, update.decay, weight)
@@ -126,7 +128,7 @@ def _append(pages: Tensor, update: Update, layout: Layout) -> None:
 
 
 def _pending(pages: Tensor, spec: Spec) -> list[tuple[Tensor, Tensor]]:
-    """Each slot's `[B, Hv, K, 1]` weighted key, which is zero for a free slot, and its `[B, Hv, 1, V]` update."""
+    """For each place in the window: the `[B, Hv, K, 1]` weighted key, or zeros, and the `[B, Hv, 1, V]` update."""
     if spec.window == 1:
         return []
     window = window_of(pages, spec)

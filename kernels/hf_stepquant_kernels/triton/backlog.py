@@ -96,7 +96,7 @@ class Backlog:
         flush_kernel(self.device, self.size * constants.H, constants.FIT_WARPS, self.tickets, constants)
 
     def _append(self) -> None:
-        if self.constants.SLOTS:
+        if self.constants.MAX_PENDING:
             append_kernel(self.device, self.size * self.constants.H, 1, self.tickets, self.constants)
 
     def flush(self) -> None:
@@ -109,7 +109,7 @@ class Backlog:
         """Work off tickets of up to `longest` records each."""
         if self.size:
             self._append()
-            for left in range(longest, 0, -self.constants.SLOTS - 1):
+            for left in range(longest, 0, -self.constants.MAX_PENDING - 1):
                 self._flush()
                 if left > 1:
                     self._append()

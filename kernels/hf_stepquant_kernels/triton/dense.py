@@ -7,7 +7,7 @@ from ..calls import Pool
 from .page import Tables, locate_head, tile_at
 from .requests import Maybe, Pages, entry_of, find_page, fresh_of, pages_of, tables_of
 from .rounding.fit import fit
-from .rounding.source import Dense, dense_slots, load_tile, open_page
+from .rounding.source import Dense, dense_pointers, load_tile, open_page
 from .runtime.constants import Format
 from .runtime.launching import Kernel
 from .tiles import aligned_pointer, rotate
@@ -34,7 +34,7 @@ def dense_kernel(
                 b_state = load_tile(head, source, rows, F) * source.unit
                 if F.ROTATED:
                     b_state = rotate(b_state)
-                p_rows, m_rows = dense_slots(p_values, rows, F)
+                p_rows, m_rows = dense_pointers(p_values, rows, F)
                 tl.store(p_rows, b_state, mask=m_rows)
 
 

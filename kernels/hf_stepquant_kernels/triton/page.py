@@ -70,9 +70,9 @@ def locate_head(p_page: tl.tensor, tables: Tables, i_head: tl.tensor, F: tl.cons
         typed(p_page + aligned(tl.load(p_fields + SCALES), F), tl.float16),
         typed(p_page, tl.int32) + i_head,
         typed(p_page + F.WINDOW.decay, tl.float32) + i_head * F.DECAYS,
-        typed(p_page + F.WINDOW.weight, tl.float32) + i_head * F.SLOTS,
-        typed(p_page + F.WINDOW.keys, tl.float16) + i_head // F.SHARERS * (F.SLOTS * F.K),
-        typed(p_page + F.WINDOW.updates, tl.float16 if F.HALF_UPDATES else tl.int8) + i_head * (F.SLOTS * F.V),
+        typed(p_page + F.WINDOW.weight, tl.float32) + i_head * F.MAX_PENDING,
+        typed(p_page + F.WINDOW.keys, tl.float16) + i_head // F.SHARERS * (F.MAX_PENDING * F.K),
+        typed(p_page + F.WINDOW.updates, tl.float16 if F.HALF_UPDATES else tl.int8) + i_head * (F.MAX_PENDING * F.V),
     )
 
 
@@ -80,8 +80,10 @@ def locate_head(p_page: tl.tensor, tables: Tables, i_head: tl.tensor, F: tl.cons
 def record_at(p_bytes: tl.tensor, F: tl.constexpr) -> Record:
     p_record = aligned_pointer(p_bytes, 16)
     return Record(
-        typed(p_record, tl.float16 if F.SLOTS > 0 else tl.float32),
-        typed(p_record + F.RECORD.update, (tl.float16 if F.HALF_UPDATES else tl.int8) if F.SLOTS > 0 else tl.float32),
+        typed(p_record, tl.float16 if F.MAX_PENDING > 0 else tl.float32),
+        typed(
+            p_record + F.RECORD.update, (tl.float16 if F.HALF_UPDATES else tl.int8) if F.MAX_PENDING > 0 else tl.float32
+        ),
         typed(p_record + F.RECORD.decay, tl.float32),
         typed(p_record + F.RECORD.weight, tl.float32),
     )
@@ -95,7 +97,7 @@ def aligned(offset: tl.tensor, F: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def count_pending(head: Head, F: tl.constexpr) -> tl.tensor:
-    return tl.maximum(tl.minimum(tl.load(head.count), F.SLOTS), 0)
+    return tl.maximum(tl.minimum(tl.load(head.count), F.MAX_PENDING), 0)
 
 
 @triton.jit

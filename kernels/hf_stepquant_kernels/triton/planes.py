@@ -26,7 +26,8 @@ _EVEN, _ODD = tl.constexpr(0x00FF00FF), tl.constexpr(0xFF00FF00)
 
 @triton.jit
 def _byte_shift(b_bits: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    """The place of a row's narrowest plane, or for a wide row, minus the bits that its lower digits take away."""
+    """How many bits up a row's code lies in its byte. It is negative for a row of over 8 bits, whose low bits are kept
+    apart."""
     b_lowest = b_bits & -b_bits
     b_shift = (b_lowest & 4) >> 1
     return tl.where(b_bits > 8, -b_lowest, b_shift) if F.WIDE else b_shift
@@ -38,7 +39,7 @@ def byte_gain(b_bits: tl.tensor, F: tl.constexpr, POWER: tl.constexpr = 1) -> tl
 
 
 @triton.jit
-def _slots(
+def _pointers(
     head: Head,
     rows: Rows,
     INDEX: tl.constexpr,
@@ -111,10 +112,10 @@ def _ones_if_wide(rows: Rows) -> tl.tensor:
 @triton.jit
 def load_words(head: Head, rows: Rows, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The rows' bytes, and the lower digits of wide rows, which are worth 1/64 as much."""
-    b_words = concatenate(_load(*_slots(head, rows, 1, 0, F)), _load(*_slots(head, rows, 1, 4, F)))
+    b_words = concatenate(_load(*_pointers(head, rows, 1, 0, F)), _load(*_pointers(head, rows, 1, 4, F)))
     b_lower = tl.zeros_like(b_words)
     for index in tl.static_range(2, PLANE_COUNT):
-        b_fields = _to_fields(_load(*_slots(head, rows, index, 0, F)), PLANES[index], 0, 8 // PLANES[index])
+        b_fields = _to_fields(_load(*_pointers(head, rows, index, 0, F)), PLANES[index], 0, 8 // PLANES[index])
         if F.WIDE and WIDEST & PLANES[index]:
             b_is_wide = _ones_if_wide(rows)
             b_lower, b_fields = b_lower | b_fields & b_is_wide, b_fields & ~b_is_wide
@@ -126,11 +127,11 @@ def load_words(head: Head, rows: Rows, F: tl.constexpr) -> tuple[tl.tensor, tl.t
 def store_words(head: Head, rows: Rows, b_words: tl.tensor, b_narrow: tl.tensor, F: tl.constexpr) -> None:
     """The widest plane takes `b_words`, and the others take their places in `b_narrow`."""
     b_first, b_second = halves(b_words)
-    _store(*_slots(head, rows, 1, 0, F), b_first)
-    _store(*_slots(head, rows, 1, 4, F), b_second)
+    _store(*_pointers(head, rows, 1, 0, F), b_first)
+    _store(*_pointers(head, rows, 1, 4, F), b_second)
     for index in tl.static_range(2, PLANE_COUNT):
         b_source = b_narrow if WIDEST & PLANES[index] else b_words
-        _store(*_slots(head, rows, index, 0, F), _from_fields(b_source, PLANES[index], 0, 8 // PLANES[index]))
+        _store(*_pointers(head, rows, index, 0, F), _from_fields(b_source, PLANES[index], 0, 8 // PLANES[index]))
 
 
 @triton.jit
@@ -142,7 +143,8 @@ def _byte_pairs(b_words: tl.tensor, b_base: tl.tensor) -> tl.tensor:
 @triton.jit
 def _to_floats(b_words: tl.tensor, rows: Rows) -> tl.tensor:
     """`[rows, blocks, 32]`: `HALF_BASE` plus each byte, by putting the byte in that number's low bits in FP16."""
-    # The widths add nothing. They keep the constant in a register, where it would else be set anew for each use.
+    # The term with the widths is zero. It makes the compiler keep the constant in a register, and not load it for each
+    # use.
     b_base = (0x64006400 + (rows.bits >> 8)).to(tl.uint32)[:, None, None]
     b_halves = tl.permute(tl.join(_byte_pairs(b_words, b_base), _byte_pairs(b_words >> 8, b_base)), (0, 1, 3, 4, 2))
     return tl.reshape(b_halves, (b_words.shape[0], b_words.shape[1], 32)).to(tl.float32)
@@ -150,7 +152,8 @@ def _to_floats(b_words: tl.tensor, rows: Rows) -> tl.tensor:
 
 @triton.jit
 def rounders(i_column: tl.tensor) -> tl.tensor:
-    """For each column of a block, a number whose sum with a code is a whole number, and has the code in its low bits.
+    """For each column of a block, a large number to add to a code. The addition rounds the code, and leaves it in the
+    float's low bits.
 
     That is 2²³, whose bits end up as 0x4B in the top byte of a word. The last columns add what takes that out again.
     """

@@ -41,13 +41,14 @@ def step_kernel(
     i_token, p_ticket = first + turn, ticket_at(p_tickets, first_ticket + tl.program_id(0), F)
     if served & (turn < length):
         head = locate_head(p_page, tables, i_head, F)
-        given, window = load_token(inputs, i_token, i_head, F, C), load_window(head, _window_size(F.SLOTS), F)
+        given, window = load_token(inputs, i_token, i_head, F, C), load_window(head, _window_size(F.MAX_PENDING), F)
         begun = begin_token(head, load_scales(head, F), window.decay, given, WARPS, F, C)
-        if WARPS == 1:  # With many programs, registers matter more than waits. This makes the first load dead code.
-            window = load_window(head, _window_size(F.SLOTS), F)
+        # Loading the window this late saves registers, which large batches need. The compiler drops the earlier load.
+        if WARPS == 1:
+            window = load_window(head, _window_size(F.MAX_PENDING), F)
         b_output, update = finish_token(begun, window, F)
         store_vector(vector_at(inputs.output, i_token, i_head, C), b_output, F.V)
-        is_full = window.pending == F.SLOTS
+        is_full = window.pending == F.MAX_PENDING
         if is_full | (records.present != 0):
             p_kept = records.pointer + (i_token.to(tl.int64) * F.H + i_head) * F.RECORD.end
             p_record = tl.where(records.present != 0, p_kept, p_ticket + TICKET_NBYTES)
@@ -55,8 +56,8 @@ def step_kernel(
             write_ticket(p_ticket, is_full, p_record, p_page, tables)
         else:
             tl.store(typed(p_ticket, tl.int64), 0)
-        if F.SLOTS > 0:  # noqa: SIM102  The first is decided when compiling.
-            if (window.pending < F.SLOTS) & (absorbs != 0):
+        if F.MAX_PENDING > 0:  # noqa: SIM102  The compiler decides this one.
+            if (window.pending < F.MAX_PENDING) & (absorbs != 0):
                 append(head, window, update, i_head, F)
     else:
         tl.store(typed(p_ticket, tl.int64), 0)
@@ -85,7 +86,7 @@ def draft_kernel(
     if served & (length > 0):
         head = locate_head(p_page, tables, i_head, F)
         following = load_token(inputs, first, i_head, F, C)
-        window = load_window(head, _window_size(max(F.SLOTS + LONGEST - 1, 2)), F)
+        window = load_window(head, _window_size(max(F.MAX_PENDING + LONGEST - 1, 2)), F)
         scales = load_scales(head, F)
         for turn in range(length):
             if WARPS == 1:  # As in `step_kernel`, registers matter more than waits.

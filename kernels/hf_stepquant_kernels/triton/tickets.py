@@ -88,7 +88,7 @@ def append_kernel(p_tickets: tl.tensor, F: tl.constexpr) -> None:
     if count > 0:
         i_head = tl.program_id(0) % F.H
         head = locate_head(p_page, tables, i_head, F)
-        taken = tl.minimum(count, F.SLOTS - count_pending(head, F))
+        taken = tl.minimum(count, F.MAX_PENDING - count_pending(head, F))
         for _ in range(taken):
             update = load_record(record_at(p_record, F), F)
             append(head, load_window(head, F.BS, F), update, i_head, F)

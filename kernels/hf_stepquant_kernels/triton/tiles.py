@@ -66,7 +66,8 @@ def inverse(b_x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def largest(b_x: tl.tensor, AXIS: tl.constexpr = None) -> tl.tensor:
-    """The largest size, or a NaN if there is one. Sizes compare as their bits do, and integers reduce in one step."""
+    """The largest magnitude, or a NaN if there is one. It compares the bits as integers, which a warp reduces in one
+    instruction."""
     return tl.max(b_x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, AXIS).to(tl.float32, bitcast=True)
 
 
@@ -103,8 +104,8 @@ def halves(b_x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def pinned(b_x: tl.tensor) -> tl.tensor:
-    """The same vector, by a way that the compiler moves no work across. What has been worked out once for each entry
-    is then passed to the threads that need it, and not worked out again by each of them."""
+    """The same vector, through a gather that stops the compiler from repeating its computation in every thread that
+    uses it."""
     return tl.gather(b_x, tl.arange(0, b_x.shape[0]), 0)
 
 
@@ -134,5 +135,6 @@ def add_products(b_sums: tl.tensor, b_x: tl.tensor, b_y: tl.tensor) -> tl.tensor
 
 @triton.jit
 def stacked(b_x: tl.tensor) -> tl.tensor:
-    """Rows in eights. A thread holds the same row of each eight, so reducing over the first axis needs no exchange."""
+    """Reshape the rows into groups of eight. One thread holds the same row of every group, so a sum over the groups
+    needs no exchange between threads."""
     return tl.reshape(b_x, (b_x.shape[0] // 8, 8, b_x.shape[1], b_x.shape[2]))

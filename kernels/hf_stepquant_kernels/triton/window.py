@@ -40,23 +40,23 @@ def _in_parts(b_rows: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _key_slots(head: Head, pending: tl.tensor, SIZE: tl.constexpr, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    i_slot, i_row = tl.arange(0, SIZE)[:, None], 32 * tl.arange(0, F.BK // 32)[:, None, None] + tl.arange(0, 32)
-    return head.keys + i_slot * F.K + i_row, (i_slot < pending) & (i_row < F.K)
+def _key_pointers(head: Head, pending: tl.tensor, SIZE: tl.constexpr, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    i_update, i_row = tl.arange(0, SIZE)[:, None], 32 * tl.arange(0, F.BK // 32)[:, None, None] + tl.arange(0, 32)
+    return head.keys + i_update * F.K + i_row, (i_update < pending) & (i_row < F.K)
 
 
 @triton.jit
 def load_window(head: Head, SIZE: tl.constexpr, F: tl.constexpr) -> Window:
-    if F.SLOTS > 0:
-        pending, i_slot = count_pending(head, F), tl.arange(0, SIZE)
+    if F.MAX_PENDING > 0:
+        pending, i_update = count_pending(head, F), tl.arange(0, SIZE)
         i_column = tl.max_contiguous(tl.arange(0, F.BV), 4)[None, :]
-        m_updates = (i_slot < pending)[:, None] & (i_column < F.V)
+        m_updates = (i_update < pending)[:, None] & (i_column < F.V)
         return Window(
             pending,
             load_decay(head.decay, F),
-            load_floats(head.weights + i_slot, i_slot < pending),
-            tl.load(*_key_slots(head, pending, SIZE, F), other=0),
-            tl.load(head.updates + i_slot[:, None] * F.V + i_column, mask=m_updates, other=0),
+            load_floats(head.weights + i_update, i_update < pending),
+            tl.load(*_key_pointers(head, pending, SIZE, F), other=0),
+            tl.load(head.updates + i_update[:, None] * F.V + i_column, mask=m_updates, other=0),
         )
     else:
         return Window(
@@ -103,14 +103,14 @@ def extended(window: Window, update: Update, F: tl.constexpr) -> Window:
 @triton.jit
 def append(head: Head, window: Window, update: Update, i_head: tl.tensor, F: tl.constexpr) -> None:
     """Add an update to the page's window, which must have room."""
-    i_slot, i_row, pending = tl.arange(0, window.weights.shape[0]), tl.arange(0, F.BK), window.pending
+    i_update, i_row, pending = tl.arange(0, window.weights.shape[0]), tl.arange(0, F.BK), window.pending
     after = extended(window, update, F)
     tl.debug_barrier()  # Several threads may have read one number, and one of them now changes it.
     tl.store(head.count, after.pending)
     store_vector(head.decay, after.decay, F.DECAYS)
-    tl.store(head.weights + i_slot, after.weights, mask=i_slot <= pending)
+    tl.store(head.weights + i_update, after.weights, mask=i_update <= pending)
     if F.ROW_GATE:
-        p_older, m_older = _key_slots(head, pending, window.weights.shape[0], F)
+        p_older, m_older = _key_pointers(head, pending, window.weights.shape[0], F)
         tl.store(p_older, _decayed_keys(window, update, F), mask=m_older)
     # One head of a GDN group writes the shared key, to a place that none of them reads for this token.
     tl.store(head.keys + pending * F.K + i_row, update.key, mask=within(i_row, F.K, i_head % F.SHARERS == 0))

@@ -52,7 +52,8 @@ def _load_both(job: Job, query: Pointer, key: Pointer, token: int, index: int) -
 
 @primitive(types.int64, types.int64)
 def _columns_at_once(builder: ir.IRBuilder, key_dim: ir.Value) -> ir.Value:
-    """As many as make three vectors' sums take 12 registers, which keeps the multipliers busy."""
+    """How many columns `_multiply` takes in a pass. Its sums should fill 12 registers, to keep the multipliers busy:
+    that is 64 columns with AVX-512, and else 32."""
     whole = builder.icmp_signed("==", builder.srem(key_dim, I64(2 * LANES)), I64(0))
     return builder.select(whole, I64(2 * LANES if x86_short_lanes() == 32 else LANES), I64(LANES))
 
@@ -115,14 +116,14 @@ def forget_keys(work: Work) -> None:
 
 @inlined
 def load_keys(job: Job, work: Work, token: int, index: int) -> None:
-    """Fill `work.probes` with the key that reads and the scaled query, and `work.key` with the key that writes."""
+    """Fill `work.readers` with the key that reads and the scaled query, and `work.key` with the key that writes."""
     key_dim = job.sizes.key_dim
     if job.tables.basis:
         head, held = index // job.sizes.sharers, _held(work)
         if head != held[_HEAD] or not 0 <= token - held[_FIRST] < held[_COUNT]:
             _change(job, work, token, head)
-        for part, target in enumerate((row(work.probes, 1), work.probes, work.key)):
+        for part, target in enumerate((row(work.readers, 1), work.readers, work.key)):
             scale(target, row(work.changed, part * held[_COUNT] + token - held[_FIRST]), 1.0, key_dim)
     else:
-        _load_both(job, row(work.probes, 1), work.probes, token, index)
-        scale(work.key, work.probes, 1.0, key_dim)
+        _load_both(job, row(work.readers, 1), work.readers, token, index)
+        scale(work.key, work.readers, 1.0, key_dim)

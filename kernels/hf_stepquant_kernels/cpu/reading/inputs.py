@@ -17,8 +17,8 @@ def _read_one(operand: Operand, token: int, index: int) -> float:
 
 @compiled
 def load_token(job: Job, work: Work, token: int, index: int) -> float:
-    """Fill `work.probes`, `work.key` and `work.decay`. Returns the product of the query and the written key."""
-    operands, key_dim, query = job.operands, job.sizes.key_dim, row(work.probes, 1)
+    """Fill `work.readers`, `work.key` and `work.decay`. Returns the product of the query and the written key."""
+    operands, key_dim, query = job.operands, job.sizes.key_dim, row(work.readers, 1)
     for offset in range(0, 4 * job.sizes.value_dim, 64):
         prefetch(address_in(operands.value, token, index) + offset)
     load_keys(job, work, token, index)
@@ -28,7 +28,7 @@ def load_token(job: Job, work: Work, token: int, index: int) -> float:
             store(work.decay, start, exp(load(work.decay, start)))
     else:
         fill(work.decay, key_dim, math.exp(_read_one(operands.log_decay, token, index)))
-    multiply(work.probes, work.probes, work.decay, key_dim)
+    multiply(work.readers, work.readers, work.decay, key_dim)
     overlap = dot(query, work.key, key_dim)
     multiply(query, query, work.decay, key_dim)
     return overlap

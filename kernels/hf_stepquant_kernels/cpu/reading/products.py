@@ -91,12 +91,13 @@ def add_products(
     column: ir.Value,
     ahead: ir.Value,
 ) -> None:
-    """For each probe, add a block's codes in `pairs` pairs of rows, times their factors and over 2^width, to its floats
-    from `column` on. Those are left for `in_column_order` to sort. Each pair prefetches a line from `ahead` on."""
+    """Multiply one block of codes, in `pairs` pairs of rows, by the key's and the query's factors. Divide by 2^width,
+    and add to `sums` from `column` on, in an order that `in_column_order` undoes. Each pair also prefetches a cache
+    line from `ahead` on."""
     for case in cases(builder, width, CODE_WIDTHS):
         totals: dict[tuple[int, int, int], ir.Value] = {}
         bits = [bit for _, bit in load_digits(builder, origins, place, case)]
-        for key in ((bit, probe, byte) for bit in bits for probe in range(2) for byte in range(2)):
+        for key in ((bit, reader, byte) for bit in bits for reader in range(2) for byte in range(2)):
             totals[key] = cgutils.alloca_once_value(builder, _SUMS(0))
 
         with cgutils.for_range(builder, pairs) as loop:
@@ -108,20 +109,20 @@ def add_products(
                 both = _interleave(builder, upper, lower)
                 # A half is its low byte plus 256 times its high one. While it is positive, the low byte needs no mask.
                 codes = both if case < 8 else builder.and_(both, _SHORTS(0xFF)), builder.lshr(both, _SHORTS(8))
-                for probe, address in enumerate(cgutils.unpack_tuple(builder, factors)):
+                for reader, address in enumerate(cgutils.unpack_tuple(builder, factors)):
                     pointer = builder.gep(builder.inttoptr(address, I32.as_pointer()), [loop.index])
                     pair = builder.bitcast(broadcast(builder, builder.load(pointer, align=2), LANES // 2), _SHORTS)
                     for byte in range(2):
-                        total = totals[bit, probe, byte]
+                        total = totals[bit, reader, byte]
                         builder.store(
                             builder.add(builder.load(total), _multiply_pairs(builder, codes[byte], pair)), total
                         )
             emit_prefetch(builder, builder.add(ahead, builder.shl(loop.index, I64(6))))
 
-        for probe, address in enumerate(cgutils.unpack_tuple(builder, sums)):
+        for reader, address in enumerate(cgutils.unpack_tuple(builder, sums)):
             pointer = builder.inttoptr(builder.add(address, builder.shl(column, I64(2))), FLOATS.as_pointer())
             for bit in bits:
-                low, high = (builder.load(totals[bit, probe, byte]) for byte in range(2))
+                low, high = (builder.load(totals[bit, reader, byte]) for byte in range(2))
                 if case < 8:  # Exact, even if the unmasked sum has wrapped around.
                     low = builder.sub(low, builder.shl(high, _SUMS(8)))
                 floats = builder.sitofp(shuffle(builder, low, range(LANES), high), FLOATS)

@@ -47,13 +47,13 @@ from .products import FACTOR_ROOM, add_products, in_column_order, paired, store_
 
 @inlined
 def _factors_at(work: Work, side: int) -> int:
-    """The address of one probe's int16 factors, by position. There is room for one before the first."""
+    """The address of one reader's int16 factors, by position. There is room for one before the first."""
     return address_of(row(work.factors, side)) + 64
 
 
 @inlined
 def _set_factors(sizes: Sizes, head: Head, work: Work, group: int) -> tuple[float, float, float, float]:
-    """Round what each row's codes are multiplied by to 16 bits. Returns for each probe the unit, and what the zero
+    """Round what each row's codes are multiplied by to 16 bits. Returns for each reader the unit, and what the zero
     codes add to its sums. A factor is for the code as a fraction of 2^width, so that no width has small ones."""
     key_dim, (zeros, spacings, _, _), order = sizes.key_dim, levels_of(sizes, head), order_of(sizes, head)
     by_key, by_query, zero, both = work.spare, row(work.spare, 1), row(work.spare, 2), row(work.spare, 3)
@@ -61,7 +61,7 @@ def _set_factors(sizes: Sizes, head: Head, work: Work, group: int) -> tuple[floa
     for start in range(0, key_dim, LANES):
         levels = powers_of_two(load_as(head.rows + 4 * (BITS * key_dim + start), FP32, key_dim - start))
         step = load(row(work.row_scale, group), start) * load_as(spacings + 4 * start, FP32, key_dim - start) * levels
-        key, query = step * load(work.probes, start), step * load(row(work.probes, 1), start)
+        key, query = step * load(work.readers, start), step * load(row(work.readers, 1), start)
         store(by_key, start, key)
         store(by_query, start, query)
         store(zero, start, load_as(zeros + 4 * start, FP32, key_dim - start) * reciprocal_of_power(levels))
@@ -126,10 +126,10 @@ def _add_updates(dtype: int, nbytes: int, head: Head, work: Work, pending: int, 
     by_key, by_query = work.factors, row(work.factors, 1)
     for column in range(0, value_dim, LANES):
         key_sum, query_sum = load(work.reads, column), load(row(work.reads, 1), column)
-        for slot in range(pending):
-            update = load_as(head.updates + nbytes * (slot * value_dim + column), dtype, value_dim - column)
-            key_sum += by_key[slot] * update
-            query_sum += by_query[slot] * update
+        for nth in range(pending):
+            update = load_as(head.updates + nbytes * (nth * value_dim + column), dtype, value_dim - column)
+            key_sum += by_key[nth] * update
+            query_sum += by_query[nth] * update
         store(work.reads, column, key_sum)
         store(row(work.reads, 1), column, query_sum)
 
@@ -138,20 +138,20 @@ def _add_updates(dtype: int, nbytes: int, head: Head, work: Work, pending: int, 
 def _read_window(sizes: Sizes, head: Head, following: Head, work: Work) -> None:
     key_dim, value_dim, pending = sizes.key_dim, sizes.value_dim, count_pending(sizes, head)
     by_key, by_query, weight = work.factors, row(work.factors, 1), floats_at(head.weight)
-    used = min(pending + 1, sizes.slots)  # The next head's window is as full as this one.
+    used = min(pending + 1, sizes.max_pending)  # The next head's window is as full as this one.
     for offset in range(0, used * update_pitch(sizes), 64):
         prefetch(following.updates + offset)
     for offset in range(0, used * 2 * key_dim if following.keys != head.keys else 0, 64):
         prefetch(following.keys + offset)
     for address in (following.counter, following.decay, following.weight):
         prefetch(address)
-    for slot in range(pending):
+    for nth in range(pending):
         key_overlap, query_overlap = splat(-0.0), splat(-0.0)
         for start in range(0, key_dim, LANES):
-            key = load_as(head.keys + 2 * (slot * key_dim + start), FP16, key_dim - start)
-            key_overlap = add_folded(key_overlap, key, load(work.probes, start))
-            query_overlap = add_folded(query_overlap, key, load(row(work.probes, 1), start))
-        by_key[slot], by_query[slot] = weight[slot] * total(key_overlap), weight[slot] * total(query_overlap)
+            key = load_as(head.keys + 2 * (nth * key_dim + start), FP16, key_dim - start)
+            key_overlap = add_folded(key_overlap, key, load(work.readers, start))
+            query_overlap = add_folded(query_overlap, key, load(row(work.readers, 1), start))
+        by_key[nth], by_query[nth] = weight[nth] * total(key_overlap), weight[nth] * total(query_overlap)
     if sizes.update_nbytes == 1:
         _add_updates(INT8, 1, head, work, pending, value_dim)
     else:
@@ -160,7 +160,7 @@ def _read_window(sizes: Sizes, head: Head, following: Head, work: Work) -> None:
 
 @compiled
 def read_state(sizes: Sizes, head: Head, following: Head, work: Work) -> None:
-    """Multiply the state by both rows of `work.probes`, into the two rows of `work.reads`. Prefetch `following`."""
+    """Multiply the state by both rows of `work.readers`, into the two rows of `work.reads`. Prefetch `following`."""
     fill(work.reads, sizes.value_dim, 0.0)
     fill(row(work.reads, 1), sizes.value_dim, 0.0)
     _read_codes(sizes, head, following, work)
@@ -168,5 +168,5 @@ def read_state(sizes: Sizes, head: Head, following: Head, work: Work) -> None:
         i = order_of(sizes, head)[position]
         read(work.spare, plane_row(sizes, head, 0, position), FP16, sizes.value_dim)
         for side in range(2):
-            add_scaled(row(work.reads, side), row(work.probes, side)[i], work.spare, sizes.value_dim)
+            add_scaled(row(work.reads, side), row(work.readers, side)[i], work.spare, sizes.value_dim)
     _read_window(sizes, head, following, work)

@@ -63,14 +63,14 @@ def _weigh_change(sizes: Sizes, head: Head, work: Work, updates: int) -> tuple[b
     """
     key_dim, value_dim, (_, spacings, reaches, _) = sizes.key_dim, sizes.value_dim, levels_of(sizes, head)
     columns, lengths = dot(work.column_scale, work.column_scale, value_dim), work.factors
-    for slot in range(updates):
-        lengths[slot] = dot(row(work.updates, slot), row(work.updates, slot), value_dim)
+    for nth in range(updates):
+        lengths[nth] = dot(row(work.updates, nth), row(work.updates, nth), value_dim)
     head_margin, energy = splat(0), splat(0)
     for start in range(0, key_dim, LANES):
         spacing, change = load_as(spacings + 4 * start, FP32, key_dim - start), splat(0)
-        for slot in range(updates):
-            key = load(row(work.keys, slot), start)
-            change += key * key * lengths[slot]
+        for nth in range(updates):
+            key = load(row(work.keys, nth), start)
+            change += key * key * lengths[nth]
         step = load(work.row_scale, start) * spacing
         mean = load(work.row_scale, start) * load_as(reaches + 4 * start, FP32, key_dim - start) * (1 / PEAK_OVER_MEAN)
         margin = step * step * (ROUNDING_VARIANCE * columns) - change
@@ -178,8 +178,8 @@ def _round(sizes: Sizes, head: Head, how: Pass, work: Work) -> None:
     for column in range(0, value_dim, LANES):
         store(column_inverse, column, inverse(load(work.column_scale, column)))
     multiply(work.column_factor, work.column_factor, column_inverse, value_dim)
-    for slot in range(how.updates):
-        multiply(row(work.updates, slot), row(work.updates, slot), column_inverse, value_dim)
+    for nth in range(how.updates):
+        multiply(row(work.updates, nth), row(work.updates, nth), column_inverse, value_dim)
     fill(work.factors, key_dim, 0.0)
     fill(row(work.factors, 1), key_dim, 0.0)
 
@@ -191,7 +191,7 @@ def _round(sizes: Sizes, head: Head, how: Pass, work: Work) -> None:
 
     for start in range(0, key_dim, LANES):
         carried = load(work.carried, start)
-        carried = if_above(carried, CARRY_ABOVE, carried, 1) if how.quiet and sizes.slots else splat(1)
+        carried = if_above(carried, CARRY_ABOVE, carried, 1) if how.quiet and sizes.max_pending else splat(1)
         store(work.carried, start, carried)
         spacing = load_as(spacings + 4 * start, FP32, key_dim - start)
         projection = (
@@ -201,7 +201,7 @@ def _round(sizes: Sizes, head: Head, how: Pass, work: Work) -> None:
         )
         row_scale = projection + 0 * projection if sizes.fp32_scales else to_half(projection / carried)
         store(work.row_scale, start, if_above(spacing, 0, row_scale, 0))
-    if sizes.slots:
+    if sizes.max_pending:
         ints_at(head.counter)[0] = 0
         write_decay(sizes, work.row_scale if sizes.fp32_scales else work.carried, head.decay)
 

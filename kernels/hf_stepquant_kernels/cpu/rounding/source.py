@@ -49,11 +49,11 @@ _LEAST_FACTOR = 1e-18
 def read_window(sizes: Sizes, head: Head, work: Work) -> None:
     """Fill `work.keys` and `work.updates`, with the weights in the keys."""
     key_dim = sizes.key_dim
-    for slot in range(count_pending(sizes, head)):
-        key = row(work.keys, slot)
-        read(key, head.keys + 2 * slot * key_dim, FP16, key_dim)
-        scale(key, key, floats_at(head.weight)[slot], key_dim)
-        read_update(sizes, row(work.updates, slot), head.updates + slot * update_pitch(sizes))
+    for nth in range(count_pending(sizes, head)):
+        key = row(work.keys, nth)
+        read(key, head.keys + 2 * nth * key_dim, FP16, key_dim)
+        scale(key, key, floats_at(head.weight)[nth], key_dim)
+        read_update(sizes, row(work.updates, nth), head.updates + nth * update_pitch(sizes))
 
 
 @compiled
@@ -72,44 +72,42 @@ def set_factors(sizes: Sizes, head: Head, work: Work, updates: int) -> None:
     key_dim, value_dim, spacings = sizes.key_dim, sizes.value_dim, levels_of(sizes, head)[1]
     for start in range(0, key_dim, LANES):
         least = splat(0)
-        for slot in range(updates):
-            least += absolute(load(row(work.keys, slot), start))
+        for nth in range(updates):
+            least += absolute(load(row(work.keys, nth), start))
         step = load(work.row_scale, start) * load_as(spacings + 4 * start, FP32, key_dim - start)
         factor = maximum(least * _LEAST_FACTOR, step)
         store(work.row_factor, start, factor)
         gain = if_above(factor, 1e-37, 1 / factor, 0)
-        for slot in range(updates):
-            store(row(work.keys, slot), start, load(row(work.keys, slot), start) * gain)
+        for nth in range(updates):
+            store(row(work.keys, nth), start, load(row(work.keys, nth), start) * gain)
     for column in range(0, value_dim, LANES):
         store(work.column_factor, column, load(work.column_scale, column) * (1 / code_gain()))
     padded = (value_dim + LANES - 1) // LANES * LANES
-    for slot in range(updates if padded % (2 * LANES) else 0):  # `rebuild_row` takes blocks in pairs.
-        store(row(work.updates, slot), padded, 0)
+    for nth in range(updates if padded % (2 * LANES) else 0):  # `rebuild_row` takes blocks in pairs.
+        store(row(work.updates, nth), padded, 0)
         store(work.column_factor, padded, 0)
 
 
 @inlined
-def _add_update(
-    sums: tuple[Vector, Vector], keys: Pointer, slot: int, column: int, work: Work
-) -> tuple[Vector, Vector]:
-    key, update = row(keys, slot)[0], row(work.updates, slot)
+def _add_update(sums: tuple[Vector, Vector], keys: Pointer, nth: int, column: int, work: Work) -> tuple[Vector, Vector]:
+    key, update = row(keys, nth)[0], row(work.updates, nth)
     return sums[0] + key * load(update, column), sums[1] + key * load(update, column + LANES)
 
 
 @inlined
 def rebuild_row(width: int, planes: Planes, position: int, i: int, updates: int, work: Work, values: Pointer) -> Vector:
-    """Row i of a readout head over its factor. Returns the largest size in each lane."""
+    """Row i of a readout head, divided by its `row_factor`. Returns the largest magnitude in each lane."""
     offset, peak, keys = code_gain() * float32(((1 << width) - 1) / 2), splat(0), shifted(work.keys, i)
     for group in range(0, planes.bit_nbytes, 8):
         column, place = 8 * group, position * planes.bit_nbytes + group
         left = (load_codes(planes.origins, place, width) - offset) * load(work.column_factor, column)
         right = (load_codes(planes.origins, place + 4, width) - offset) * load(work.column_factor, column + LANES)
         sums = left, right
-        for slot in range(0, updates - 3, 4):
+        for nth in range(0, updates - 3, 4):
             for step in range(4):
-                sums = _add_update(sums, keys, slot + step, column, work)
-        for slot in range(updates & -4, updates):
-            sums = _add_update(sums, keys, slot, column, work)
+                sums = _add_update(sums, keys, nth + step, column, work)
+        for nth in range(updates & -4, updates):
+            sums = _add_update(sums, keys, nth, column, work)
         left, right = sums
         store(values, column, left)
         store(values, column + LANES, right)
@@ -145,13 +143,13 @@ def rebuild_tile(sizes: Sizes, head: Head, work: Work, updates: int) -> None:
             fill(values, value_dim, 0.0)
         else:
             _decode_row(width, (sizes, head, work, planes, position, i))
-        for slot in range(updates):
-            add_scaled(values, row(work.keys, slot)[i], row(work.updates, slot), value_dim)
+        for nth in range(updates):
+            add_scaled(values, row(work.keys, nth)[i], row(work.updates, nth), value_dim)
 
 
 @inlined
 def rebuild(sizes: Sizes, head: Head, work: Work) -> None:
-    """The head as it stands."""
+    """The head as a dense matrix in `work.tile`, pending updates included."""
     fill(work.decay, sizes.key_dim, 1.0)
     read_window(sizes, head, work)
     open_head(sizes, head, work)

@@ -49,8 +49,9 @@ def _source_digest(run_shares: Any) -> str:
 
 
 def _entry(name: str, run_shares: Any, job_at: Any) -> Callable[[int, int, int], None]:
-    """Numba's disk cache notices edits to one file alone, and cannot key on a closure that holds functions. So they are
-    globals of a copy of this function, and its name, which is that of its file there, holds a digest of the rest."""
+    """A function for Numba to compile and cache, which calls `run_shares`. Numba's cache notices edits to that
+    function's own file alone, so its name includes a digest of all the kernels' source. It gets its callees as globals,
+    since Numba cannot cache a closure that holds functions."""
 
     def entry(first_thread: int, end_thread: int, address: int) -> None:
         _RUN_SHARES(first_thread, end_thread, _JOB_AT(address))
@@ -87,7 +88,8 @@ def _parallel_for() -> Callable[..., int]:
 
 
 def count_threads(items: int) -> int:
-    """OpenMP's threads do not survive a fork, and a child that called on them would wait for ever."""
+    """How many threads should share the items. A forked child gets one, since OpenMP's threads do not survive a fork,
+    and it would wait for them for ever."""
     return max(min(torch.get_num_threads(), items), 1) if os.getpid() == _FIRST_PROCESS else 1
 
 

@@ -16,14 +16,14 @@ PACK, UNPACK, PREFILL, DECODE, VERIFY, COMMIT = range(6)
 
 
 class Sizes(NamedTuple):
-    """The members of a `Spec`. `slots` is how many updates a window holds."""
+    """The members of a `Spec`. `max_pending` is how many updates a window holds."""
 
     value_heads: int
     key_dim: int
     value_dim: int
     bit_nbytes: int
     word_nbytes: int
-    slots: int
+    max_pending: int
     decays: int
     sharers: int
     row_gate: int
@@ -102,7 +102,7 @@ def sizes_of(spec: Spec) -> Sizes:
         value_dim=geometry.value_dim,
         bit_nbytes=geometry.bit_nbytes,
         word_nbytes=spec.word_nbytes,
-        slots=spec.window - 1,
+        max_pending=spec.window - 1,
         decays=spec.decays,
         sharers=spec.sharers,
         row_gate=spec.row_gate,

@@ -24,8 +24,8 @@ class Work(NamedTuple):
     """Each buffer is some rows of `PITCH` floats.
 
     Attributes:
-        probes, reads: The decayed key and query, and their products with the state.
-        factors: What the codes of each row are multiplied by, for each probe.
+        readers, reads: The decayed key and query, and their products with the state.
+        factors: What the codes of each row are multiplied by, for each reader.
         key, decay, update: The token's.
         record: Room for a record that nobody has asked for.
         column_scale, row_scale, carried: The head's scales, and the decay that the row scales include.
@@ -37,7 +37,7 @@ class Work(NamedTuple):
         held: Integers that say whose keys `changed` holds.
     """
 
-    probes: Pointer
+    readers: Pointer
     reads: Pointer
     factors: Pointer
     key: Pointer
@@ -62,7 +62,7 @@ class Work(NamedTuple):
 
 
 _ROWS = Work(
-    probes=2,
+    readers=2,
     reads=2,
     factors=2,
     key=1,

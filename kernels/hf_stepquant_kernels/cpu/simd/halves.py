@@ -29,7 +29,7 @@ def narrow(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
         return builder.bitcast(builder.fptrunc(x, _HALVES), _SHORTS)
     bits = builder.bitcast(x, INTEGERS)
     size = builder.and_(bits, INTEGERS(0x7FFFFFFF))
-    # Beside 0.5, a float's last bit is worth what a denormal half's is.
+    # Adding 0.5 rounds a float to the spacing of FP16's denormals.
     beside_half = builder.bitcast(builder.fadd(builder.bitcast(size, FLOATS), FLOATS(0.5)), INTEGERS)
     denormal = builder.sub(beside_half, INTEGERS(126 << 23))
     odd = builder.and_(builder.lshr(size, INTEGERS(13)), INTEGERS(1))

@@ -43,7 +43,8 @@ FLOAT_POINTER = types.CPointer(types.float32)
 INTERNAL = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
 compiled = njit(**INTERNAL)
 inlined = njit(forceinline=True, **INTERNAL)
-# Numba compiles a function again inside each of its callers. One that only chooses among large ones is spared that.
+# Numba compiles a function once by itself and again inside each caller. Merging a function that only dispatches to
+# large ones saves one of those rounds.
 merged = njit(inline="always", **INTERNAL)
 
 

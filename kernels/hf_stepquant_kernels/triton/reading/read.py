@@ -117,7 +117,7 @@ def begin_token(
 def finish_token(begun: Begun, window: Window, F: tl.constexpr) -> tuple[tl.tensor, Update]:
     """The output, and the update as the page will take it."""
     b_key_read, b_query_read = begun.key_read, begun.query_read
-    if F.SLOTS > 0 or window.weights.shape[0] > 1:
+    if F.MAX_PENDING > 0 or window.weights.shape[0] > 1:
         b_by_key, b_by_query = read_window(window, begun.key, begun.query)
         b_key_read, b_query_read = b_key_read + b_by_key, b_query_read + b_by_query
     b_update = begun.beta * ((rotate(begun.value) if F.ROTATED else begun.value) - b_key_read)
@@ -126,7 +126,7 @@ def finish_token(begun: Begun, window: Window, F: tl.constexpr) -> tuple[tl.tens
         b_output = rotate(b_output)
 
     weight = 1.0
-    if F.SLOTS > 0:
+    if F.MAX_PENDING > 0:
         weight = largest(b_update) * (1 / 127)
         weight += weight * 0.0  # NaN unless every value is finite
         b_update *= inverse(weight)

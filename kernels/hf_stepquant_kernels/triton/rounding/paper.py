@@ -7,7 +7,7 @@ from ... import numerics
 from ..page import FIRST_CODED, IMPACT, PIVOT, REACH, SPACING, ZERO, Head, Rows, count_groups, pivot_rows, rows_at
 from ..planes import rounders, store_codes
 from ..tiles import GROUP, TINY, stacked, sum_rows, to_half, within
-from .source import Dense, Packed, by_row, columns, load_tile, row_scale_slots, top_code
+from .source import Dense, Packed, by_row, columns, load_tile, row_scale_pointers, top_code
 
 HALF_MIN = tl.constexpr(numerics.HALF_MIN)
 
@@ -21,7 +21,7 @@ def _raised_codes(b_x: tl.tensor, b_factor: tl.tensor, b_zero: tl.tensor, rows: 
 
 @triton.jit
 def _inverse(b_x: tl.tensor) -> tl.tensor:
-    """By a true division, since one code of the first fit that rounds the other way moves its column's scale."""
+    """An exact reciprocal. With an approximate one, a code that rounds the other way would move its column's scale."""
     return tl.where(b_x > TINY, 1.0 / tl.maximum(b_x, TINY), 0.0)
 
 
@@ -84,7 +84,7 @@ def fit_paper(head: Head, source: Dense | Packed, F: tl.constexpr) -> None:
             tl.store(pivot_rows(head, rows, F)[:, None, None] + columns(F), to_half(b_state), mask=m_pivot)
         b_raised = _raised_codes(b_state * b_inverse, b_factor, by_row(head.levels + ZERO * F.K, rows), rows)
         store_codes(head, rows, b_raised, F)
-        p_row_scale, m_row_scale = row_scale_slots(head, rows, F)
+        p_row_scale, m_row_scale = row_scale_pointers(head, rows, F)
         tl.store(
             p_row_scale, b_row_scale, mask=m_row_scale & (tl.arange(0, b_row_scale.shape[1])[None, :, None] < groups)
         )

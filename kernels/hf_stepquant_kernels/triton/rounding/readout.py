@@ -45,7 +45,7 @@ from .source import (
     load_updates,
     load_weights,
     open_page,
-    row_scale_slots,
+    row_scale_pointers,
     stored_row_scale,
     top_code,
 )
@@ -66,11 +66,11 @@ def _carried(head: Head, source: Packed, F: tl.constexpr) -> tl.tensor:
 def _weigh_change(head: Head, source: Packed, F: tl.constexpr) -> tuple[tl.tensor, ...]:
     """Whether the head has changed by less than its rounding error, and an estimate of the sum of its squares. Then for
     each row whether it has changed so little."""
-    record, i_slot = source.record, tl.arange(0, F.BS)
-    if F.SLOTS > 0:
-        b_updates = load_updates(head, record, source.pending, i_slot, F)
-        b_weights = load_weights(head, record, source.pending, i_slot, F)
-        b_keys = load_keys(head, record, source.pending, i_slot[:, None], tl.arange(0, F.BK)[None, :] % F.K, F)
+    record, i_update = source.record, tl.arange(0, F.BS)
+    if F.MAX_PENDING > 0:
+        b_updates = load_updates(head, record, source.pending, i_update, F)
+        b_weights = load_weights(head, record, source.pending, i_update, F)
+        b_keys = load_keys(head, record, source.pending, i_update[:, None], tl.arange(0, F.BK)[None, :] % F.K, F)
         b_keys, b_lengths = b_keys.to(tl.float32), tl.sum(b_updates * b_updates, 1) * b_weights * b_weights
         b_change = tl.sum(b_keys * b_keys * b_lengths[:, None], 0)
     else:
@@ -85,7 +85,7 @@ def _weigh_change(head: Head, source: Packed, F: tl.constexpr) -> tuple[tl.tenso
     squares = tl.sum(b_columns * b_columns)
     b_margin = tl.where(b_spacing > 0, b_step * b_step * (ROUNDING_VARIANCE * squares) - b_change, 0.0)
     energy = tl.sum(tl.where(b_spacing > 0, b_mean * b_mean * squares + b_change, 0.0))
-    # Through an integer reduction, after which the compiler knows that all threads take the same branch.
+    # `largest` reduces integers, after which the compiler knows that all threads take the same branch.
     return largest(tl.maximum(tl.sum(b_margin) + tl.zeros_like(b_margin), 0.0)) > 0, energy, b_margin > 0
 
 
@@ -171,7 +171,7 @@ def _round_rows(
         b_raised, b_overlap, b_norm = _round(b_state, b_squares, b_gain, b_top, b_nothing, b_nothing, 0)
         b_scale = sum_rows(b_overlap) * source.unit * inverse(sum_rows(b_norm) * b_spacing * b_left)
         store_codes(head, rows, b_raised, F)
-        p_row_scale, m_row_scale = row_scale_slots(head, rows, F)
+        p_row_scale, m_row_scale = row_scale_pointers(head, rows, F)
         tl.store(p_row_scale, b_scale + 0.0 * b_scale if F.FP32_SCALES else to_half(b_scale), mask=m_row_scale)
 
 
@@ -200,7 +200,7 @@ def fit_readout(head: Head, source: Dense | Packed, F: tl.constexpr) -> None:
         b_carried = _left_in_page(_carried(head, source, F), quiet)
 
     tl.debug_barrier()
-    if F.SLOTS > 0:
+    if F.MAX_PENDING > 0:
         tl.store(head.count, 0)
     if F.CARRIES:
         store_vector(head.decay, b_carried, F.DECAYS)

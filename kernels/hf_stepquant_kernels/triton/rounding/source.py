@@ -75,7 +75,7 @@ def decay_by_row(p_decay: tl.tensor, rows: Rows, F: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def row_scale_slots(head: Head, rows: Rows, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def row_scale_pointers(head: Head, rows: Rows, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Pointers to `[rows, 1 or blocks, 1]` row scales, and their mask. A head with one scale a row repeats it."""
     groups = count_groups(head, F)
     i_group = tl.minimum(tl.arange(0, F.BLOCKS if F.GROUPED else 1), groups - 1)[None, :, None]
@@ -84,44 +84,46 @@ def row_scale_slots(head: Head, rows: Rows, F: tl.constexpr) -> tuple[tl.tensor,
 
 
 @triton.jit
-def load_weights(head: Head, record: Record, pending: tl.tensor, i_slot: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    """The weights of the window's updates, and of the record's in the slot after the window's last."""
-    b_weights = load_floats(head.weights + i_slot, i_slot < pending)
+def load_weights(head: Head, record: Record, pending: tl.tensor, i_update: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """The weights of the window's updates, and of the record's in the place after the window's last."""
+    b_weights = load_floats(head.weights + i_update, i_update < pending)
     if len(record) > 0:
         if not F.ROW_GATE:
             b_weights *= tl.load(record.decay)
-        b_weights = tl.where(i_slot == F.SLOTS, tl.load(record.weight), b_weights)
+        b_weights = tl.where(i_update == F.MAX_PENDING, tl.load(record.weight), b_weights)
     return b_weights
 
 
 @triton.jit
-def load_updates(head: Head, record: Record, pending: tl.tensor, i_slot: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    i_slot, i_column = i_slot[:, None], tl.max_contiguous(tl.arange(0, F.BV), 4)[None, :]
-    b_updates = load_floats(head.updates + i_slot * F.V + i_column, (i_slot < pending) & (i_column < F.V))
+def load_updates(head: Head, record: Record, pending: tl.tensor, i_update: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    i_update, i_column = i_update[:, None], tl.max_contiguous(tl.arange(0, F.BV), 4)[None, :]
+    b_updates = load_floats(head.updates + i_update * F.V + i_column, (i_update < pending) & (i_column < F.V))
     if len(record) > 0:
-        b_updates = tl.where(i_slot == F.SLOTS, load_floats(record.update + i_column, i_column < F.V), b_updates)
+        b_updates = tl.where(
+            i_update == F.MAX_PENDING, load_floats(record.update + i_column, i_column < F.V), b_updates
+        )
     return b_updates
 
 
 @triton.jit
 def load_keys(
-    head: Head, record: Record, pending: tl.tensor, i_slot: tl.tensor, i_row: tl.tensor, F: tl.constexpr
+    head: Head, record: Record, pending: tl.tensor, i_update: tl.tensor, i_row: tl.tensor, F: tl.constexpr
 ) -> tl.tensor:
     """FP16 keys for two index tiles, with rows under K. In KDA the record's decay reaches the window's keys, as it
     would on joining them."""
-    p_keys = head.keys + i_slot * F.K
+    p_keys = head.keys + i_update * F.K
     if len(record) > 0:
-        p_keys, pending = tl.where(i_slot == F.SLOTS, record.key, p_keys), F.SLOTS + 1
-    b_keys = tl.load(p_keys + i_row, mask=i_slot < pending, other=0)
+        p_keys, pending = tl.where(i_update == F.MAX_PENDING, record.key, p_keys), F.MAX_PENDING + 1
+    b_keys = tl.load(p_keys + i_row, mask=i_update < pending, other=0)
     if F.ROW_GATE and len(record) > 0:
-        b_decay = tl.where(i_slot == F.SLOTS, 1.0, tl.load(record.decay + i_row))
+        b_decay = tl.where(i_update == F.MAX_PENDING, 1.0, tl.load(record.decay + i_row))
         b_keys = (b_keys * b_decay).to(tl.float16)
     return b_keys
 
 
 @triton.jit
 def open_page(head: Head, record: Record, F: tl.constexpr, b_gain: tl.tensor = None) -> Packed:
-    """`b_gain` is a factor for each column."""
+    """Prepare a head, and the update in `record`, for `load_tile`. `b_gain` multiplies each column."""
     i_column = tl.arange(0, F.BV)
     b_columns = load_floats(head.scales + i_column, within(i_column, F.V, count_groups(head, F) > 0))
     if b_gain is not None:
@@ -129,10 +131,10 @@ def open_page(head: Head, record: Record, F: tl.constexpr, b_gain: tl.tensor = N
     if not F.ROW_GATE:
         b_columns *= carried_decay(head, record, None, F)
     pending, unit, b_updates = 0, 1.0, 0.0
-    if F.SLOTS > 0:
-        pending, i_slot = count_pending(head, F) if len(record) == 0 else F.SLOTS, tl.arange(0, F.BS)
-        b_weights = load_weights(head, record, pending, i_slot, F)
-        b_exact = load_updates(head, record, pending, i_slot, F)
+    if F.MAX_PENDING > 0:
+        pending, i_update = count_pending(head, F) if len(record) == 0 else F.MAX_PENDING, tl.arange(0, F.BS)
+        b_weights = load_weights(head, record, pending, i_update, F)
+        b_exact = load_updates(head, record, pending, i_update, F)
         if b_gain is not None:
             b_exact *= b_gain[None, :]
         # The largest update then nearly fills FP16's range.
@@ -163,7 +165,7 @@ def carried_decay(head: Head, record: Record, rows: Rows, F: tl.constexpr) -> tl
 @triton.jit
 def stored_row_scale(head: Head, rows: Rows, F: tl.constexpr) -> tl.tensor:
     if F.PIVOTS or F.GROUPED or F.K % F.ROWS != 0:
-        return load_floats(*row_scale_slots(head, rows, F))
+        return load_floats(*row_scale_pointers(head, rows, F))
     else:
         return by_row(row_scales(head, F), rows)
 
@@ -185,7 +187,7 @@ def _packed_tile(head: Head, source: Packed, rows: Rows, F: tl.constexpr) -> tl.
         m_pivot = (rows.bits == PIVOT)[:, None, None] & (columns(F) < F.V)
         b_pivots = load_floats(pivot_rows(head, rows, F)[:, None, None] + columns(F), m_pivot)
         b_state += b_pivots * carried_decay(head, source.record, rows, F)
-    if F.SLOTS > 0:
+    if F.MAX_PENDING > 0:
         b_keys = load_keys(
             head, source.record, source.pending, tl.arange(0, 2 * F.BS)[:, None] % F.BS, rows.row[None, :], F
         )
@@ -199,7 +201,7 @@ def _packed_tile(head: Head, source: Packed, rows: Rows, F: tl.constexpr) -> tl.
 
 
 @triton.jit
-def dense_slots(p_values: tl.tensor, rows: Rows, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def dense_pointers(p_values: tl.tensor, rows: Rows, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     return p_values + rows.row[:, None, None] * F.V + columns(F), before(rows, F.K)[:, None, None] & (columns(F) < F.V)
 
 
@@ -221,7 +223,7 @@ def _load_dense(
 
 @triton.jit
 def load_tile(head: Head, source: Dense | Packed, rows: Rows, F: tl.constexpr) -> tl.tensor:
-    """What it gives past the last position means nothing."""
+    """Some rows' values. Rows past the head's last position hold rubbish."""
     if len(source) == 3:
         b_state = _load_dense(source.pointer, rows, 0, GROUP, F)
         if F.ROTATED:

@@ -30,7 +30,7 @@ class Format:
     K: int
     V: int
     SHARERS: int
-    SLOTS: int
+    MAX_PENDING: int
     DECAYS: int
     BIT_NBYTES: int
     WORD_NBYTES: int
@@ -90,7 +90,7 @@ def format_of(spec: Spec, is_aligned: bool, packing: bool = False) -> Format:
         K=geometry.key_dim,
         V=geometry.value_dim,
         SHARERS=spec.sharers,
-        SLOTS=spec.window - 1,
+        MAX_PENDING=spec.window - 1,
         DECAYS=spec.decays,
         BIT_NBYTES=geometry.bit_nbytes,
         WORD_NBYTES=spec.word_nbytes,

@@ -38,7 +38,7 @@ def _announce() -> None:
 
 @contextlib.contextmanager
 def announcing() -> Iterator[None]:
-    """Say so, once, if getting a kernel is slow. Nothing tells beforehand whether it is on disk."""
+    """Tell the user, once, if getting a kernel takes long. Triton does not say beforehand whether it must compile."""
     if _announced.is_set():
         yield
         return

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .host import announcing
 
-# Triton assumes nothing of odd numbers above 1.
+# Triton specialises a kernel for integers that are 1 or a multiple of 16. These are neither.
 _ANY_INT32, _ANY_INT64 = 3, 2**40 + 1
 
 
