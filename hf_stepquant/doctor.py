@@ -24,7 +24,7 @@ def _version(package: str) -> str | None:
 
 
 def _self_test(backend: str, device: torch.device, gate: str, method: str) -> str:
-    geometry = Geometry(gate, 4, 2 if gate == "gdn" else 4, 128, 128)
+    geometry = Geometry(gate, 4, 2, 128, 128)
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)

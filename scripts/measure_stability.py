@@ -13,7 +13,7 @@ from torch import Tensor
 import hf_stepquant_kernels as kernels
 from hf_stepquant.calibration.synthetic import synthetic_statistics
 from hf_stepquant.plan import StateShape
-from hf_stepquant_kernels import Geometry, Token
+from hf_stepquant_kernels import Geometry, Layout, Token
 
 DIM = 128
 CASES: dict[str, dict[str, float]] = {
@@ -35,13 +35,13 @@ CASES: dict[str, dict[str, float]] = {
 }
 
 
-def sequence(gate: str, cases: Sequence[str], heads: int, generator: torch.Generator) -> tuple[Tensor, Iterator[Token]]:
+def sequence(geometry: Geometry, cases: Sequence[str], generator: torch.Generator) -> tuple[Tensor, Iterator[Token]]:
     """The first state of every case, and their tokens without end."""
 
     def setting(name: str, default: float) -> Tensor:
         return torch.tensor([float(CASES[case].get(name, default)) for case in cases]).view(-1, 1, 1)
 
-    shape = (len(cases), heads, DIM)
+    shape = (len(cases), geometry.value_heads, DIM)
     spike = torch.where(torch.arange(DIM) == 5, setting("outlier", 1), 1)
     value_scale, one_key = spike * setting("magnitude", 1), setting("one_key", 0) > 0
     log_decay, beta = setting("log_decay", torch.nan), setting("beta", torch.nan)[..., 0]
@@ -56,29 +56,27 @@ def sequence(gate: str, cases: Sequence[str], heads: int, generator: torch.Gener
                 query,
                 torch.where(one_key, fixed_key, key * spike),
                 value * value_scale,
-                gates if gate == "kda" else gates[..., 0],
+                gates if geometry.row_gate else gates[..., 0],
                 torch.where(beta.isnan(), torch.rand(shape[:2], generator=generator), beta),
             )
 
     return state, tokens()
 
 
+def layouts_for(gate: str, budgets: Sequence[float], heads: int = 1) -> list[Layout]:
+    statistics = synthetic_statistics(StateShape("synthetic", (0,), Geometry(gate, heads, heads, DIM, DIM)), "readout")
+    return [statistics.plan(bits).layout(0) for bits in budgets]
+
+
 def relative_errors(
-    gate: str,
-    budgets: Sequence[float],
-    steps: int,
-    backend: str,
-    samples: int = 64,
-    heads: int = 1,
-    cases: Sequence[str] = tuple(CASES),
+    layouts: Sequence[Layout], steps: int, backend: str, samples: int = 64, cases: Sequence[str] = tuple(CASES)
 ) -> Tensor:
-    """`[budgets, cases, 1 + samples]`: ‖packed − exact‖ / ‖exact‖ after the first packing, then at even intervals.
+    """`[layouts, cases, 1 + samples]`: ‖packed − exact‖ / ‖exact‖ after the first packing, then at even intervals.
 
     Where a state only shrinks, the norm below the line is held at 1e-7 a value, the least that the format promises.
     """
-    statistics = synthetic_statistics(StateShape("synthetic", (0,), Geometry(gate, heads, heads, DIM, DIM)), "readout")
-    layouts = [statistics.plan(bits).layout(0) for bits in budgets]
-    exact, tokens = sequence(gate, cases, heads, torch.Generator().manual_seed(0))
+    heads = layouts[0].spec.geometry.value_heads
+    exact, tokens = sequence(layouts[0].spec.geometry, cases, torch.Generator().manual_seed(0))
     packed = [(kernels.pack(exact, layout, backend), layout) for layout in layouts]
 
     def errors() -> Tensor:
@@ -104,7 +102,9 @@ def main() -> None:
     parser.add_argument("--backend", default="cpu")
     args = parser.parse_args()
     torch.set_flush_denormal(True)  # Only for speed: states that decay to nothing pass through the denormals.
-    errors = torch.cat([relative_errors(gate, args.bits, args.steps, args.backend) for gate in ("gdn", "kda")])
+    errors = torch.cat(
+        [relative_errors(layouts_for(gate, args.bits), args.steps, args.backend) for gate in ("gdn", "kda")]
+    )
     print("Relative error: first packing / mean of the second quarter / mean of the last quarter\n")
     print("| Case | " + " | ".join(f"{gate} {bits:g} bits" for gate in ("GDN", "KDA") for bits in args.bits) + " |")
     print("|---" * (1 + len(errors)) + "|")

@@ -1,6 +1,7 @@
 """Imports go one way."""
 
 import ast
+import collections
 import graphlib
 import importlib.util
 
@@ -67,3 +68,19 @@ def test_only_its_plugin_imports_an_engine():
         libraries = {name.split(".")[0] for name in imports_of(module)}
         assert "vllm" not in libraries or package_of(module) == "hf_stepquant_vllm", module
         assert "transformers" not in libraries or package_of(module) != "hf_stepquant_kernels", module
+
+
+def test_no_folder_is_a_long_flat_list():
+    counts = collections.Counter(path.parent for path in MODULES.values() if path.name != "__init__.py")
+    assert max(counts.values()) <= 12, counts.most_common(1)
+
+
+def test_the_simd_toolkit_knows_nothing_of_the_algorithm():
+    toolkit = "hf_stepquant_kernels.cpu.simd"
+    used = {name for module in MODULES if module.startswith(toolkit) for name in imports_of(module) if name in MODULES}
+    assert {name for name in used if not name.startswith(toolkit)} == {"hf_stepquant_kernels.numerics"}
+
+
+def test_only_the_adapters_know_the_arguments_of_transformers_recurrences():
+    knowing = {name for name, path in MODULES.items() if 'initial_state"' in path.read_text("utf-8")}
+    assert knowing == {"hf_stepquant.model.rules"}

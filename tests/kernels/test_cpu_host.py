@@ -2,7 +2,9 @@
 
 import os
 import platform
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +12,7 @@ import hf_stepquant_kernels as kernels
 from hf_stepquant_kernels import Geometry
 from hf_stepquant_kernels.cpu.runtime import driver
 from hf_stepquant_kernels.cpu.simd.vectors import merged
+from hf_stepquant_kernels.cpu.worker import run_shares
 from hf_stepquant_kernels.selftest import make_layout, make_state
 
 from ..helpers import run_python
@@ -62,6 +65,16 @@ def test_they_compile_where_no_cache_can_be_written(monkeypatch, caplog):
     monkeypatch.setattr("numba.core.caching._CacheLocator.ensure_cache_path", refuse)
     assert driver._kernel(nothing, "any", driver.any_job_at).address
     assert "Set NUMBA_CACHE_DIR" in caplog.text
+
+
+def test_an_edit_in_any_folder_changes_the_name_that_they_are_cached_under(tmp_path, monkeypatch):
+    package = shutil.copytree(Path(kernels.__file__).parent, tmp_path / "copy", ignore=shutil.ignore_patterns("*.nb?"))
+    monkeypatch.setattr(driver, "__file__", package / Path(driver.__file__).relative_to(kernels.__path__[0]))
+    names, files = set(), ["layout.py", "cpu/window.py", "cpu/simd/vectors.py", "cpu/rounding/readout.py"]
+    for name in files:
+        (package / name).write_bytes((package / name).read_bytes() + b"\n")
+        names.add(driver._entry("name", run_shares, None).__qualname__)
+    assert len(names) == len(files)
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 import json
 import logging
 import shutil
+from argparse import Namespace
 
 import pytest
 import vllm
@@ -10,10 +11,11 @@ from vllm.transformers_utils.configs.kimi_linear import KimiLinearConfig
 
 from hf_stepquant.calibration.synthetic import synthetic_statistics
 from hf_stepquant.model.families import state_shape
+from hf_stepquant_vllm import startup
 from hf_stepquant_vllm.families import served_shape
 
-from ..helpers import ASSETS, QWEN_27B, run_python
-from .engines import SETTINGS
+from ..helpers import ASSETS, KIMI_48B, QWEN_27B, run_python
+from .engines import DRAFTS, SETTINGS
 
 
 def configure(folder, stepquant=True, **options):
@@ -95,6 +97,44 @@ def test_a_plan_that_the_config_does_not_name_is_refused(models, tmp_path):
 def test_an_option_that_cannot_be_served_is_named(models, options, message):
     with pytest.raises(ValueError, match=message):
         configure(models["qwen3_5"], **options)
+
+
+RECURRENT_DRAFTER = Namespace(method="draft_model", draft_model_config=Namespace(is_hybrid=True))
+
+
+@pytest.mark.parametrize(
+    ("part", "name", "value", "message"),
+    [
+        ("model_config", "model_impl", "transformers", "--model-impl transformers"),
+        ("parallel_config", "enable_dbo", True, "--enable-dbo"),
+        ("parallel_config", "ubatch_size", 2, "--ubatch-size"),
+        ("cache_config", "use_replayssm", True, "--use-replayssm"),
+        ("cache_config", "mamba_cache_mode", "all", "--mamba-cache-mode all"),
+        (None, "kv_transfer_config", object(), "--kv-transfer-config"),
+        (None, "speculative_config", RECURRENT_DRAFTER, "a draft model that has a recurrent state"),
+    ],
+)
+def test_a_setting_that_vllm_would_take_on_a_gpu_is_refused(models, part, name, value, message):
+    config = configure(models["qwen3_5"])
+    vars(getattr(config, part) if part else config)[name] = value
+    with pytest.raises(ValueError, match=f"cannot serve .*{message}"):
+        startup.load(config)
+
+
+def test_drafts_are_refused_where_convolution_states_are_transposed(models, monkeypatch):
+    monkeypatch.setattr(startup, "is_conv_state_dim_first", lambda: True)
+    configure(models["qwen3_5"])
+    with pytest.raises(ValueError, match="drafts under VLLM_SSM_CONV_STATE_LAYOUT=DS"):
+        configure(models["qwen3_5"], speculative_config=dict(DRAFTS))
+
+
+def test_other_platforms_and_kimi_on_the_cpu_are_refused(models, monkeypatch):
+    config = configure(models["qwen3_5"])
+    with pytest.raises(ValueError, match="cannot serve kimi_linear on the CPU"):
+        startup._refuse_options(config, KIMI_48B)
+    monkeypatch.setattr(startup, "current_platform", Namespace(device_name="tpu", is_cuda=bool, is_cpu=bool))
+    with pytest.raises(ValueError, match="cannot serve the tpu platform"):
+        startup.load(config)
 
 
 def test_another_family_is_refused(tmp_path):
