@@ -180,6 +180,7 @@ def main() -> None:
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each case")
     args = parser.parse_args()
     torch.manual_seed(0)
+    triton.knobs.compilation.always_compile = True  # A cached kernel may name source files that have since moved.
     for case in itertools.product(args.architectures, args.geometries, args.methods):
         result = report(*case, getattr(torch, args.dtype), args.all, args.bits)
         if args.json:

@@ -110,6 +110,8 @@ def pool() -> Results:
     """Slots, padding, fresh requests, ragged tokens and drafts, each against plain steps of one request."""
     for geometry, method in with_methods(GEOMETRIES):
         layout = layout_for(geometry, method, 2 if SMALL else 3)
+        if SMALL:  # In the interpreter, a matrix product's last bits depend on a token's place in the batch.
+            layout = layout._replace(basis=None)
         check_pool("triton", DEVICE, layout)
         check_drafts("triton", DEVICE, layout)
         yield f"{geometry.gate} {method}"
@@ -154,7 +156,7 @@ def graph() -> Results:
 
 
 def demo_plans() -> Iterator[tuple[str, Any, torch.Tensor, sq.QuantPlan]]:
-    for name, method in with_methods(MODELS):
+    for name, method in [("kda", "readout")] if SMALL else with_methods(MODELS):
         model = AutoModelForCausalLM.from_pretrained(ASSETS / name, device_map=DEVICE)
         text = (ASSETS / "heldout.txt").read_text("utf-8")
         token_ids = AutoTokenizer.from_pretrained(ASSETS / name)(text, return_tensors="pt").input_ids.to(DEVICE)
