@@ -72,7 +72,9 @@ def do_setp(registers, each):
         result = unordered == (test == "nan")
     else:
         result = np.where(unordered, test.endswith("u"), _TESTS[test[:2]](a, b))
-    registers.put(each.operands[0], result)
+    targets = each.operands[0].split("|")  # A pair of halves gives two predicates.
+    for target, half in zip(targets, result.reshape(registers.n, -1).T, strict=True):
+        registers.put(target, half)
 
 
 def do_selp(registers, each):
@@ -143,7 +145,7 @@ def do_operation(registers, each):
     name, modifiers = each.name, each.modifiers
     if name not in OPERATIONS:
         raise NotImplementedError(each.text)
-    _require_known(each, "rn", "lo", "approx", "full", "to", "global", "wide", "hi", "ftz", "NaN", "sat", "relu")
+    _require_known(each, "rn", "rm", "lo", "approx", "full", "to", "global", "wide", "hi", "ftz", "NaN", "sat", "relu")
     kind = each.types[0]
     # Where two types are named, all but the last operand are of the narrower.
     values = [registers.number(x, each.types[-1]) for x in each.operands[1:-1]]
@@ -157,5 +159,8 @@ def do_operation(registers, each):
     operation = _KEEPING_NAN[name] if "NaN" in modifiers else OPERATIONS[name]
     result = functools.reduce(operation, values) if name in _KEEPING_NAN else operation(*values)  # They may take three.
     result = np.nan_to_num(result).clip(0, 1) if "sat" in modifiers else result
+    if "rm" in modifiers:  # Round down, as libdevice's exponential does.
+        nearest = result.astype(TYPES[kind])
+        result = np.where(nearest > result, np.nextafter(nearest, -np.inf), nearest)
     result = np.maximum(result, 0) if "relu" in modifiers else result
     registers.put_number(each.operands[0], _without_denormals(result) if "ftz" in modifiers else result, kind)

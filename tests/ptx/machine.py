@@ -159,10 +159,11 @@ class Machine:
         return np.ascontiguousarray(tiles.swapaxes(2, 3) if "trans" in each.modifiers else tiles)
 
     def _do_ldmatrix(self, each):
-        if "b16" not in each.modifiers:
+        if "b16" not in each.modifiers and not {"m16n16", "b8"} <= {*each.modifiers}:
             raise NotImplementedError(each.text)
         rows = self._load(each, 16, self.registers.mask & (self.lane < 8 * len(each.targets)))
-        tiles = self._matrices(each, rows.view(np.uint16).reshape(-1, 4, 8, 8)).view(np.uint32)
+        shaped = rows.view(np.uint16).reshape(-1, 4, 8, 8) if "b16" in each.modifiers else rows.reshape(-1, 2, 16, 16)
+        tiles = self._matrices(each, shaped).view(np.uint32).reshape(-1, 4, 32)
         for index, target in enumerate(each.targets):
             self.registers.put(target, tiles[:, index].reshape(-1))
 
