@@ -9,7 +9,7 @@ from torch import Tensor
 from . import ops
 from .calls import Token
 from .geometry import Geometry
-from .layout import PIVOT, WIDTHS, Layout, build_layout, widths_of
+from .layout import PIVOT, WIDTHS, ZERO, Layout, build_layout, widths_of
 from .reference.page import load_records, read_fit
 
 # FP32 sums of a few hundred terms, taken in another order.
@@ -95,7 +95,10 @@ def compare_rounding(pages: Tensor, expected_pages: Tensor, layout: Layout) -> N
     torch.testing.assert_close(actual.decay, expected.decay)
     pivot = (layout.bits == PIVOT)[..., None].expand_as(actual.codes)
     torch.testing.assert_close(actual.codes[pivot], expected.codes[pivot], rtol=2**-10, atol=1e-5)
-    _compare_codes(actual.codes.masked_fill(pivot, 0), expected.codes.masked_fill(pivot, 0))
+    # One FP16 step in a column's scale moves a 12-bit code by up to 2, so the expected codes are taken to ours.
+    zero, ratio = layout.levels[:, ZERO, :, None], (expected.column_scale / actual.column_scale).nan_to_num(1, 1, 1)
+    moved_codes = ((expected.codes - zero) * ratio + zero).round()
+    _compare_codes(actual.codes.masked_fill(pivot, 0), moved_codes.masked_fill(pivot, 0))
 
 
 def _compare_records(records: Tensor, expected_records: Tensor, layout: Layout, tolerance: float) -> None:

@@ -13,12 +13,11 @@ import triton
 import triton.language as tl
 
 from ... import layout
-from ..page import PLANES, SPACING, ZERO, Head, before, load_levels, rows_at
+from ..page import PLANE_COUNT, PLANES, SPACING, ZERO, Head, before, load_levels, rows_at
 from ..tiles import inverse, largest, takes_ptx, typed
 
 READ_ROWS = tl.constexpr(32)  # the depth of one int8 product
 ROOM = tl.constexpr(2.0**28)  # A plane's weight takes the integers up to 2³⁰.
-PLANE_COUNT = tl.constexpr(len(layout.PLANES))
 FIRST_RUNS = tl.constexpr(tuple(layout.RUNS + layout.runs_of(plane).start for plane in layout.PLANES))
 END_RUNS = tl.constexpr(tuple(layout.RUNS + layout.runs_of(plane).stop for plane in layout.PLANES))
 
