@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import _profiler_enabled
 
 from .backends import load_backend
 from .basis import into_basis, out_of_basis
@@ -93,8 +94,8 @@ def _common(pages: Tensor, layout: Layout, backend: str, requests: Requests) -> 
 
 
 def _call(name: str, pages: Tensor, token: Token, layout: Layout, backend: str, *rest: Any) -> Any:
-    """torch's dispatcher takes longer than a small step, so an eager call on real tensors goes round it."""
-    if torch.compiler.is_compiling() or backend == "reference" or type(pages) is not Tensor:
+    """torch's dispatcher takes longer than a small step, so an eager call goes round it unless a profiler is on."""
+    if torch.compiler.is_compiling() or backend == "reference" or type(pages) is not Tensor or _profiler_enabled():
         requests, unit_keys = rest
         return getattr(torch.ops.hf_stepquant, name)(*_common(pages, layout, backend, requests), *token, unit_keys)
     return _through_tokens(name, load_backend(backend), pages, token, layout, *rest)
