@@ -1,8 +1,8 @@
-"""Write the bundled Qwen3-Next as a model that vLLM can load. It computes the same function.
+"""Write the bundled Qwen3-Next as a model that vLLM and SGLang can load. It computes the same function.
 
     python scripts/export_demo_model.py OUTPUT [--family qwen3_next]
 
-vLLM's Qwen3-Next needs a layer of experts and an output matrix of its own, and the bundled model has neither.
+The engines' Qwen3-Next needs experts and an output matrix of its own, and the bundled model has neither.
 """
 
 import argparse
@@ -34,16 +34,16 @@ def as_qwen3_5(config: Any, weights: dict[str, Tensor]) -> Any:
 
 
 def with_experts(config: Any, weights: dict[str, Tensor]) -> Any:
-    """The last MLP becomes the shared expert, whose gate of zero halves it, beside experts that are zero."""
-    last = config.num_hidden_layers - 1
-    mlp, experts, hidden, width = f"model.layers.{last}.mlp", config.num_experts, config.hidden_size, 64
-    for name, factor in {"gate": 1, "up": 1, "down": 2}.items():
-        weights[f"{mlp}.shared_expert.{name}_proj.weight"] = factor * weights.pop(f"{mlp}.{name}_proj.weight")
-    weights[f"{mlp}.shared_expert_gate.weight"] = torch.zeros(1, hidden)
-    weights[f"{mlp}.gate.weight"] = torch.zeros(experts, hidden)
-    weights[f"{mlp}.experts.gate_up_proj"] = torch.zeros(experts, 2 * width, hidden)
-    weights[f"{mlp}.experts.down_proj"] = torch.zeros(experts, hidden, width)
-    config.mlp_only_layers, config.tie_word_embeddings = list(range(last)), False
+    """Each MLP becomes a shared expert, whose gate of zero halves it, beside experts that are zero."""
+    experts, hidden, width = config.num_experts, config.hidden_size, 64
+    for mlp in (f"model.layers.{index}.mlp" for index in range(config.num_hidden_layers)):
+        for name, factor in {"gate": 1, "up": 1, "down": 2}.items():
+            weights[f"{mlp}.shared_expert.{name}_proj.weight"] = factor * weights.pop(f"{mlp}.{name}_proj.weight")
+        weights[f"{mlp}.shared_expert_gate.weight"] = torch.zeros(1, hidden)
+        weights[f"{mlp}.gate.weight"] = torch.zeros(experts, hidden)
+        weights[f"{mlp}.experts.gate_up_proj"] = torch.zeros(experts, 2 * width, hidden)
+        weights[f"{mlp}.experts.down_proj"] = torch.zeros(experts, hidden, width)
+    config.mlp_only_layers, config.tie_word_embeddings = [], False
     config.shared_expert_intermediate_size, config.moe_intermediate_size = config.intermediate_size, width
     return config
 
@@ -56,6 +56,7 @@ def export(folder: Path, family: str) -> None:
     weights = demo.state_dict()
     model = AutoModelForCausalLM.from_config(FAMILIES[family](demo.config, weights))
     model.load_state_dict(weights)
+    model.config.full_attention_interval = 4  # SGLang goes by this, and not by `layer_types`.
     model.save_pretrained(folder)
     AutoTokenizer.from_pretrained(DEMO).save_pretrained(folder)
 

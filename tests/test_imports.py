@@ -18,7 +18,7 @@ ORDER = [
     ["hf_stepquant.hooks"],
     ["hf_stepquant", "hf_stepquant.seam"],
     ["hf_stepquant_engine"],
-    ["hf_stepquant.inspection", "hf_stepquant_vllm"],
+    ["hf_stepquant.inspection", "hf_stepquant_vllm", "hf_stepquant_sglang"],
     ["hf_stepquant.evaluation", "hf_stepquant.benchmark"],
     ["hf_stepquant.doctor"],
     ["hf_stepquant_cli"],
@@ -28,6 +28,7 @@ FOLDERS = [
     "hf_stepquant",
     "kernels/hf_stepquant_kernels",
     "serving/hf_stepquant_engine",
+    "serving/hf_stepquant_sglang",
     "serving/hf_stepquant_vllm",
     "scripts/hf_stepquant_cli",
 ]
@@ -66,7 +67,8 @@ def test_no_modules_of_the_library_import_each_other():
 def test_only_its_plugin_imports_an_engine():
     for module in MODULES:
         libraries = {name.split(".")[0] for name in imports_of(module)}
-        assert "vllm" not in libraries or package_of(module) == "hf_stepquant_vllm", module
+        for engine in ("vllm", "sglang"):
+            assert engine not in libraries or package_of(module) == f"hf_stepquant_{engine}", module
         assert "transformers" not in libraries or package_of(module) != "hf_stepquant_kernels", module
 
 
@@ -82,5 +84,5 @@ def test_the_simd_toolkit_knows_nothing_of_the_algorithm():
 
 
 def test_only_the_adapters_know_the_arguments_of_transformers_recurrences():
-    knowing = {name for name, path in MODULES.items() if 'initial_state"' in path.read_text("utf-8")}
+    knowing = {name for name, path in MODULES.items() if '"initial_state"' in path.read_text("utf-8")}
     assert knowing == {"hf_stepquant.model.rules"}

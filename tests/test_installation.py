@@ -42,6 +42,7 @@ def test_the_installed_package_runs_the_demo(source, tmp_path, route):
         "hf_stepquant",
         "hf_stepquant_kernels",
         "hf_stepquant_engine",
+        "hf_stepquant_sglang",
         "hf_stepquant_vllm",
         "hf_stepquant_cli",
     ):

@@ -15,8 +15,8 @@ from hf_stepquant.calibration.widths import READOUT_WIDTHS
 from hf_stepquant.inspection import describe_plan, estimate_plan, plan_memory, plot_memory, plot_plan, published_config
 from hf_stepquant.inspection.published import PUBLISHED
 from hf_stepquant.model.binding import marked_digest
+from hf_stepquant_engine.families import FAMILIES
 from hf_stepquant_vllm.capacity import Engine, predict_capacity
-from hf_stepquant_vllm.families import FAMILIES
 
 from .loading import Source, finding, parse_attention
 from .reporting import Report, size, table

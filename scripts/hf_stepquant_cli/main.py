@@ -1,5 +1,6 @@
 """The commands and their options. Each imports its work late, so that `--help` need not wait for torch."""
 
+import importlib
 import sys
 from importlib import metadata
 from pathlib import Path
@@ -16,6 +17,7 @@ from .options import (
     Data,
     Device,
     Dtype,
+    Engine,
     Json,
     MaxNewTokens,
     Method,
@@ -123,12 +125,15 @@ def generate(
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
-def serve(context: typer.Context, model: Model, plan: Plan = None) -> None:
-    """Run vLLM's OpenAI-compatible server on a packed state. All other options go to `vllm serve`."""
-    from hf_stepquant_vllm.serve import serve
-
+def serve(
+    context: typer.Context,
+    model: Model,
+    plan: Plan = None,
+    engine: Annotated[Engine, Option(help="The server to run.")] = Engine.vllm,
+) -> None:
+    """Run an OpenAI-compatible server on a packed state. All other options go to `vllm serve` or `sglang serve`."""
     with one_line_errors():
-        serve([model, *context.args], plan)
+        importlib.import_module(f"hf_stepquant_{engine.value}.serve").serve(model, context.args, plan)
 
 
 @app.command("eval")

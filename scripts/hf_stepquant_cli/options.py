@@ -1,5 +1,6 @@
 """Options that several commands take."""
 
+import enum
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -46,3 +47,8 @@ Data = Annotated[
 ]
 NumSamples = Annotated[int, Option(min=1, help="How many segments of the text to use.", rich_help_panel=_DATA)]
 SeqLen = Annotated[int, Option(min=2, help="Tokens in a segment.", rich_help_panel=_DATA)]
+
+
+class Engine(str, enum.Enum):
+    vllm = "vllm"
+    sglang = "sglang"

@@ -9,10 +9,14 @@ from hf_stepquant_kernels import Requests
 
 
 class Prompts(NamedTuple):
-    """Requests that read prompts, and the run of their group's tokens that their `starts` count within."""
+    """Requests that read prompts, and the run of their group's tokens that their `starts` count within.
+
+    `rows` says which of the step's prompts these are.
+    """
 
     tokens: slice
     requests: Requests
+    rows: slice = slice(None)
 
     def in_pieces(self, most: int) -> Iterator["Prompts"]:
         """Up to `most` requests at a time. If that takes several pieces, it waits for the device."""
@@ -28,7 +32,7 @@ class Prompts(NamedTuple):
                 requests = Requests(
                     slots[first:end], starts[first : end + 1] - starts[first], fresh[first:end], padding
                 )
-                yield Prompts(slice(bounds[first], bounds[end]), requests)
+                yield Prompts(slice(bounds[first], bounds[end]), requests, slice(first, end))
 
 
 class Group(NamedTuple):

@@ -39,6 +39,17 @@ class CpuStates(States):
         markers[slots[is_real], :, 1] = drafted
         return torch.minimum(shifts + (1 if group.accepted is None else group.accepted), pending)
 
+    def verify(
+        self, layer: int, pages: Tensor, requests: Requests, token: Token, gates: Gates, output: Tensor, records: Tensor
+    ) -> None:
+        result, made = kernels.verify(pages, gates.applied(token), self.layouts[layer], self.backend, requests)
+        output.copy_(result)
+        records.flatten(0, 1)[: len(made)] = made
+
+    def commit(self, pools: Mapping[int, Tensor], records: Tensor, requests: Requests, counts: Tensor) -> None:
+        for (layer, layout), own in zip(self.layouts.items(), records[:, : len(counts)], strict=True):
+            kernels.commit(pools[layer], own.flatten(0, 1), layout, self.backend, requests, counts)
+
     def end(self) -> None:
         pass
 
@@ -47,7 +58,9 @@ class CpuStates(States):
     ) -> None:
         output.copy_(kernels.decode(pages, gates.applied(token), layout, self.backend, requests))
 
-    def _verify(self, layout: Layout, frames: Tensor, group: Group, token: Token, gates: Gates, output: Tensor) -> None:
+    def _verify_in_frames(
+        self, layout: Layout, frames: Tensor, group: Group, token: Token, gates: Gates, output: Tensor
+    ) -> None:
         pages, (_, starts, _, padding) = self.frame.pages(frames), group.requests
         assert starts is not None
         result, records = kernels.verify(pages, gates.applied(token), layout, self.backend, group.requests)

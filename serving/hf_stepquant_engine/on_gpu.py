@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 from torch import Tensor
 
-import hf_stepquant_kernels as kernels
 from hf_stepquant import QuantPlan
 from hf_stepquant_kernels import Gates, Layout, Requests, Token
 from hf_stepquant_kernels.calls import checked_call, checked_pool
@@ -22,7 +21,7 @@ from hf_stepquant_kernels.triton.runtime.constants import format_of
 
 from .frame import Frame
 from .group import Group, Prompts
-from .settling import ADDRESS_FIELDS, settle
+from .settling import ADDRESS_FIELDS, settle, write_tickets
 from .states import Chunk, States
 
 # Pages that may wait for a flush. That many fill a GPU several times over, and take about 25 MiB at 48 heads.
@@ -81,6 +80,18 @@ class GpuStates(States):
                 settle(self.addresses, run, self.frame, group, backlog)
         backlog.commit(self.frame.drafts + 1)
 
+    def verify(
+        self, layer: int, pages: Tensor, requests: Requests, token: Token, gates: Gates, output: Tensor, records: Tensor
+    ) -> None:
+        pool, token = checked_call(pages, token, self.layouts[layer], requests)
+        draft(prepare(pool, token, True, output, gates, records.shape[1]), records.shape[1], records)
+
+    def commit(self, pools: Mapping[int, Tensor], records: Tensor, requests: Requests, counts: Tensor) -> None:
+        require_commit(next(iter(self.layouts.values())), self.backlog.constants)
+        for run in _runs(list(self._places.values()), max(self.backlog.capacity // len(counts), 1)):
+            write_tickets(self.addresses, run, records, requests, counts, self.backlog)
+            self.backlog.commit(records.shape[2])
+
     def end(self) -> None:
         self.backlog.flush()
 
@@ -92,7 +103,9 @@ class GpuStates(States):
             self.backlog.flush()
         self.backlog.step(prepare(pool, token, True, output, gates))
 
-    def _verify(self, layout: Layout, frames: Tensor, group: Group, token: Token, gates: Gates, output: Tensor) -> None:
+    def _verify_in_frames(
+        self, layout: Layout, frames: Tensor, group: Group, token: Token, gates: Gates, output: Tensor
+    ) -> None:
         frame = self.frame
         pool, token = checked_call(frame.pages(frames), token, layout, group.requests)
         draft(prepare(pool, token, True, output, gates, frame.drafts + 1), frame.drafts + 1, frame.page_nbytes)
@@ -100,7 +113,4 @@ class GpuStates(States):
     def _prefill(
         self, layout: Layout, pages: Tensor, prompts: Prompts, token: Token, gates: Gates, chunk: Chunk
     ) -> Tensor:
-        whose = prompts.requests._replace(starts=None)
-        output, states = chunk(prompts, kernels.unpack(pages, layout, self.backend, whose))
-        kernels.pack_into(pages, states, layout, self.backend, whose)
-        return output
+        return self.run_chunk(layout, pages, prompts, chunk)

@@ -26,8 +26,7 @@ def load_plan(
         plan = uncalibrated_plan(shape)
     elif (plan := QuantPlan.from_pretrained(model, revision=revision, token=token)).digest != digest:
         raise ValueError(
-            f"The plan in '{model}' is not the one that its config names. Calibrate again, or name the plan to use: "
-            '{"stepquant": "FOLDER"}.'
+            f"The plan in '{model}' is not the one that its config names. Calibrate again, or name the plan's folder."
         )
     check_shape(plan, shape)
     return plan

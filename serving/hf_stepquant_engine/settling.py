@@ -1,4 +1,4 @@
-"""The start of a step with drafts, on a GPU: `CpuStates._settle` for many layers in one launch."""
+"""Tickets for the accepted drafts of many layers, written in one launch on a GPU."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hf_stepquant_kernels import Requests
 from hf_stepquant_kernels.triton.backlog import Backlog
 from hf_stepquant_kernels.triton.page import Tables
 from hf_stepquant_kernels.triton.requests import Maybe, entry_of
@@ -49,6 +50,39 @@ def _move_down(p_words: tl.tensor, rows: tl.tensor, shift: tl.tensor) -> None:
         tl.store(p_tile, b_tile, mask=i_row >= shift)
 
 
+@triton.jit
+def _find_row(
+    p_addresses: tl.tensor, i_layer: tl.tensor, requests: _Requests, i_request: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, Tables]:
+    """A request's row of a layer's pool, whether it has one, and the layer's tables."""
+    p_layer, slot = p_addresses + i_layer * _FIELDS, tl.load(requests.slots + i_request).to(tl.int64)
+    p_row = typed(tl.load(p_layer), tl.uint8) + slot * tl.load(p_layer + 1)
+    is_real = (slot != requests.padding) & (slot >= 0) & (slot < tl.load(p_layer + 2))
+    return p_row, is_real, Tables(tl.load(p_layer + 3), tl.load(p_layer + 4), tl.load(p_layer + 5))
+
+
+@Kernel
+def accept_kernel(
+    p_addresses: tl.tensor,
+    first_layer: tl.tensor,
+    requests: _Requests,
+    p_records: tl.tensor,
+    rows: tl.tensor,
+    p_tickets: tl.tensor,
+    first_ticket: tl.tensor,
+    F: tl.constexpr,
+    LONGEST: tl.constexpr,
+) -> None:
+    """For records in a `[layers, rows, LONGEST, Hv, bytes]` tensor. A program has one page, and all its heads."""
+    i_request, i_layer = tl.program_id(0) % requests.size, first_layer + tl.program_id(0) // requests.size
+    p_page, is_real, tables = _find_row(p_addresses, i_layer, requests, i_request)
+    count = tl.where(is_real, tl.minimum(tl.load(requests.accepted.pointer + i_request), LONGEST), 0)
+    i_head = tl.arange(0, triton.next_power_of_2(F.H))
+    p_record = p_records + ((i_layer.to(tl.int64) * rows + i_request) * (LONGEST * F.H) + i_head) * F.RECORD.end
+    p_ticket = ticket_at(p_tickets, first_ticket + tl.program_id(0) * F.H + i_head, F)
+    write_ticket(p_ticket, count, p_record, p_page, tables, i_head < F.H)
+
+
 @Kernel
 def settle_kernel(
     p_addresses: tl.tensor,
@@ -61,21 +95,15 @@ def settle_kernel(
     F: tl.constexpr,
     DRAFTS: tl.constexpr,
 ) -> None:
-    """A program has one frame, and writes the tickets of all its heads."""
-    i_request = tl.program_id(0) % requests.size
-    p_layer = p_addresses + (first_layer + tl.program_id(0) // requests.size * layer_step) * _FIELDS
-    slot = tl.load(requests.slots + i_request).to(tl.int64)
-    p_frame = typed(tl.load(p_layer), tl.uint8) + slot * tl.load(p_layer + 1)
-    p_words, is_real = (
-        typed(p_frame, tl.int32),
-        (slot != requests.padding) & (slot >= 0) & (slot < tl.load(p_layer + 2)),
-    )
+    """`CpuStates._settle`, for records that lie in frames. A program has one frame, and all its heads."""
+    i_request, i_layer = tl.program_id(0) % requests.size, first_layer + tl.program_id(0) // requests.size * layer_step
+    p_frame, is_real, tables = _find_row(p_addresses, i_layer, requests, i_request)
+    p_words = typed(p_frame, tl.int32)
     has_state = is_real & (entry_of(requests.fresh, i_request, 0) == 0)
     shift, pending = tl.load(p_words, mask=has_state, other=0), tl.load(p_words + 1, mask=has_state, other=0)
     count = tl.minimum(tl.minimum(shift + entry_of(requests.accepted, i_request, 1), pending), DRAFTS + 1)
 
     i_head = tl.arange(0, triton.next_power_of_2(F.H))
-    tables = Tables(tl.load(p_layer + 3), tl.load(p_layer + 4), tl.load(p_layer + 5))
     p_ticket = ticket_at(p_tickets, first_ticket + tl.program_id(0) * F.H + i_head, F)
     p_record = p_frame + frame.records_start + i_head * F.RECORD.end
     write_ticket(p_ticket, count, p_record, p_frame + frame.page_start, tables, i_head < F.H)
@@ -106,3 +134,13 @@ def settle(addresses: Tensor, layers: range, frame: Frame, group: Group, backlog
     )
     tickets = backlog.tickets, backlog.reserve(pages), backlog.constants
     settle_kernel(backlog.device, pages, 4, *places, *tickets, frame.drafts)
+
+
+def write_tickets(
+    addresses: Tensor, layers: range, records: Tensor, requests: Requests, counts: Tensor, backlog: Backlog
+) -> None:
+    assert requests.slots is not None
+    slots, pages = requests.slots.int().contiguous(), len(layers) * len(counts)
+    whose = _Requests(len(slots), slots, requests.padding, Maybe(slots, 0), Maybe(counts.int(), 1), Maybe(slots, 0))
+    tickets = backlog.tickets, backlog.reserve(pages), backlog.constants, records.shape[2]
+    accept_kernel(backlog.device, pages, 1, addresses, layers.start, whose, records, records.shape[1], *tickets)

@@ -57,12 +57,19 @@ class States(abc.ABC):
         """With drafts, commit those that were accepted. Each group comes with the pools of the layers that have it."""
 
     def advance(
-        self, layer: int, frames: Tensor, group: Group, token: Token, gates: Gates, output: Tensor, chunk: Chunk
+        self,
+        layer: int,
+        frames: Tensor,
+        group: Group,
+        token: Token,
+        gates: Gates,
+        output: Tensor,
+        chunk: Chunk | None = None,
     ) -> None:
         """Fill the group's `[T, Hv, V]` output. `token` has the projections that `gates` take."""
         layout = self.layouts[layer]
         if group.accepted is not None:
-            self._verify(layout, frames, group, token, gates, output)
+            self._verify_in_frames(layout, frames, group, token, gates, output)
             return
         pages, count = self.frame.pages(frames), group.decodes
         if not group.prompts:
@@ -71,7 +78,28 @@ class States(abc.ABC):
             requests = Requests(group.slots[:count], padding=group.requests.padding)
             self._decode(layout, pages, requests, _some(token, slice(count)), gates, output[:count])
         for prompts in group.prompts:
+            assert chunk is not None
             output[prompts.tokens] = self._prefill(layout, pages, prompts, _some(token, prompts.tokens), gates, chunk)
+
+    def run_chunk(self, layout: Layout, pages: Tensor, prompts: Prompts, chunk: Chunk) -> Tensor:
+        """The prompts' outputs, from an engine's own kernel between unpacking and packing."""
+        whose = prompts.requests._replace(starts=None)
+        output, states = chunk(prompts, kernels.unpack(pages, layout, self.backend, whose))
+        kernels.pack_into(pages, states, layout, self.backend, whose)
+        return output
+
+    @abc.abstractmethod
+    def verify(
+        self, layer: int, pages: Tensor, requests: Requests, token: Token, gates: Gates, output: Tensor, records: Tensor
+    ) -> None:
+        """Drafts, for an engine that keeps their records apart from its pool, as `[N or more, drafts, Hv, bytes]`.
+
+        Every request has that many tokens. The pages stay as they are.
+        """
+
+    @abc.abstractmethod
+    def commit(self, pools: Mapping[int, Tensor], records: Tensor, requests: Requests, counts: Tensor) -> None:
+        """In all layers, take in each request's first `counts` records. `records` has those of `verify` by layer."""
 
     @abc.abstractmethod
     def end(self) -> None:
@@ -84,7 +112,9 @@ class States(abc.ABC):
         """One token a request."""
 
     @abc.abstractmethod
-    def _verify(self, layout: Layout, frames: Tensor, group: Group, token: Token, gates: Gates, output: Tensor) -> None:
+    def _verify_in_frames(
+        self, layout: Layout, frames: Tensor, group: Group, token: Token, gates: Gates, output: Tensor
+    ) -> None:
         """Leave the pages as they are, and the tokens' records in the frames."""
 
     @abc.abstractmethod

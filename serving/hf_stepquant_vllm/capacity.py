@@ -12,6 +12,7 @@ import torch
 from hf_stepquant import QuantPlan
 from hf_stepquant.calibration.widths import MAX_BITS, MIN_BITS
 from hf_stepquant_engine import Frame
+from hf_stepquant_engine.families import attention_values
 from hf_stepquant_kernels.geometry import round_up
 
 
@@ -27,13 +28,6 @@ class Engine(NamedTuple):
     prefix_caching: bool = True
 
 
-def _token_nbytes(text_config: Any, engine: Engine) -> int:
-    if text_config.model_type == "kimi_linear":
-        return (text_config.kv_lora_rank + text_config.qk_rope_head_dim) * engine.dtype.itemsize
-    heads = max(text_config.num_key_value_heads // engine.tensor_parallel, 1)
-    return 2 * heads * text_config.head_dim * engine.dtype.itemsize
-
-
 def _pages_a_request(attention: tuple[int, int], state: tuple[int, int]) -> tuple[int, int]:
     """From each kind's layers and the pages that one of them takes: a group's layers, and a request's pages in each."""
     fewest, most = sorted((attention[0], state[0]))
@@ -46,7 +40,8 @@ def predict_capacity(config: Any, plan: QuantPlan, engine: Engine) -> dict[str, 
     text, shape = config.get_text_config(decoder=True), plan.shape
     if shape.geometry.key_heads % engine.tensor_parallel:
         raise ValueError(f"{engine.tensor_parallel} processes cannot share {shape.geometry.key_heads} key heads.")
-    share, token_nbytes = shape.share(engine.tensor_parallel).geometry, _token_nbytes(text, engine)
+    share = shape.share(engine.tensor_parallel).geometry
+    token_nbytes = attention_values(text, engine.tensor_parallel) * engine.dtype.itemsize
     channels = 2 * share.key_heads * share.key_dim + share.value_heads * share.value_dim
     convolution = channels * (text.linear_conv_kernel_dim - 1 + engine.drafts) * engine.dtype.itemsize
     step = token_nbytes * (128 if engine.device == "cpu" or shape.model_type == "kimi_linear" else 16)

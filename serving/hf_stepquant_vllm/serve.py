@@ -9,7 +9,7 @@ from typing import Any
 from . import OPTION, check_version, run_before
 
 
-def serve(arguments: Sequence[str], plan: str | None) -> None:
+def serve(model: str, arguments: Sequence[str], plan: str | None) -> None:
     if importlib.util.find_spec("vllm") is None:
         raise ImportError("Serving needs vLLM. Install it with pip install 'hf_stepquant[vllm]'.")
     from vllm import envs
@@ -28,5 +28,5 @@ def serve(arguments: Sequence[str], plan: str | None) -> None:
         parsed.additional_config = {**given, OPTION: plan or given.get(OPTION) or True}
 
     run_before(ServeSubcommand, "validate", add_option)
-    sys.argv[1:] = ["serve", *arguments]
+    sys.argv[1:] = ["serve", model, *arguments]
     main()

@@ -9,9 +9,9 @@ from vllm.platforms import current_platform
 from hf_stepquant import QuantPlan
 from hf_stepquant.plan import StateShape
 from hf_stepquant_engine import Frame, cost_of, load_plan
+from hf_stepquant_engine.families import served_shape
 
 from . import OPTION, option_of
-from .families import served_shape
 
 logger = init_logger("vllm.stepquant")
 

@@ -11,8 +11,8 @@ from vllm.transformers_utils.configs.kimi_linear import KimiLinearConfig
 
 from hf_stepquant.calibration.synthetic import synthetic_statistics
 from hf_stepquant.model.families import state_shape
+from hf_stepquant_engine.families import served_shape
 from hf_stepquant_vllm import startup
-from hf_stepquant_vllm.families import served_shape
 
 from ..helpers import ASSETS, KIMI_48B, QWEN_27B, run_python
 from .engines import DRAFTS, SETTINGS

@@ -53,10 +53,12 @@ def reading_of(pool: Pool, inputs: Inputs, variant: Variant) -> Reading:
     return named(Reading, (pool.size, pages_of(pool), tables_of(pool), shares, inputs, constants, call, warps))
 
 
-def draft(reading: Reading, longest: int, records_start: int) -> None:
-    """The outputs of up to `longest` tokens a request, with no flush between them. See `draft_kernel`."""
+def draft(reading: Reading, longest: int, records: Tensor | int) -> None:
+    """The outputs of up to `longest` tokens a request, with no flush between them. `records` is contiguous uint8 `[N,
+    longest, Hv, bytes]`, or where the records start in each page's row."""
     device, constants = reading.pages.pointer.device, reading.constants
-    arguments = *reading[1:5], records_start, *reading[5:], longest
+    where = (Maybe(reading.pages.pointer, 0), records) if isinstance(records, int) else (Maybe(records, 1), 0)
+    arguments = *reading[1:5], *where, *reading[5:], longest
     draft_kernel(device, reading.requests * constants.H, reading.warps, *arguments, fused=reading.warps == 1)
 
 

@@ -71,14 +71,16 @@ def draft_kernel(
     tables: Tables,
     shares: Shares,
     inputs: Inputs,
+    records: Maybe,
     records_start: tl.tensor,
     F: tl.constexpr,
     C: tl.constexpr,
     WARPS: tl.constexpr,
     LONGEST: tl.constexpr,
 ) -> None:
-    """All of a request's tokens, with no flush between them. Their updates join a longer window in registers, and
-    their records go `records_start` bytes past the start of the page, which stays as it is."""
+    """All of a request's tokens, with no flush between them. Their updates join a longer window in registers, and the
+    page stays as it is. Their records go to the request's row of `records`, or else `records_start` bytes past the
+    start of its page."""
     i_request, i_head = tl.program_id(0) // F.H, tl.program_id(0) % F.H
     p_page, served = find_page(pages, i_request)
     first, length = find_tokens(shares, i_request)
@@ -88,6 +90,8 @@ def draft_kernel(
         following = load_token(inputs, first, i_head, F, C)
         window = load_window(head, _window_size(max(F.MAX_PENDING + LONGEST - 1, 2)), F)
         scales = load_scales(head, F)
+        p_own = records.pointer + i_request.to(tl.int64) * (LONGEST * F.H * F.RECORD.end)
+        p_records = tl.where(records.present != 0, p_own, p_page + records_start)
         for turn in range(length):
             if WARPS == 1:  # As in `step_kernel`, registers matter more than waits.
                 given = load_token(inputs, first + turn, i_head, F, C)
@@ -96,7 +100,7 @@ def draft_kernel(
                 following = load_token(inputs, first + tl.minimum(turn + 1, length - 1), i_head, F, C)
             b_output, update = finish_token(begin_token(head, scales, window.decay, given, WARPS, F, C), window, F)
             store_vector(vector_at(inputs.output, first + turn, i_head, C), b_output, F.V)
-            store_record(record_at(p_page + records_start + (turn * F.H + i_head) * F.RECORD.end, F), update, F)
+            store_record(record_at(p_records + (turn * F.H + i_head) * F.RECORD.end, F), update, F)
             window = extended(window, update, F)
     else:
         for turn in range(length):

@@ -1,0 +1,35 @@
+"""The families that the engines' plugins serve, and their sizes as the engines' own config classes give them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from hf_stepquant.model.families import RULES, state_shape
+from hf_stepquant.plan import StateShape
+from hf_stepquant_kernels import Geometry
+
+FAMILIES = ("qwen3_next", "qwen3_5", "qwen3_5_moe", "kimi_linear")
+
+
+def served_shape(text_config: Any, layers: Sequence[int] | None = None) -> StateShape:
+    """`layers` are the recurrent ones, for an engine that does not go by the config's `layer_types`."""
+    family = text_config.model_type.removesuffix("_text")
+    if family not in FAMILIES:
+        raise ValueError(f"STEPQuant does not serve {family} models in this engine. It serves {', '.join(FAMILIES)}.")
+    if family != "kimi_linear":
+        if layers is None:
+            return state_shape(text_config)
+        return StateShape(family, tuple(layers), RULES[family].geometry(text_config))
+    # The engines' class for Kimi-Linear has the checkpoint's names, and layers that count from 1.
+    sizes = getattr(text_config, "linear_attn_config", None) or {}
+    if "kda_layers" not in sizes or sizes.get("use_full_rank_gate"):
+        raise ValueError("STEPQuant serves kimi_linear only with kda_layers and a low-rank gate in linear_attn_config.")
+    heads, width = sizes["num_heads"], sizes["head_dim"]
+    layers = tuple(index for index in range(text_config.num_hidden_layers) if index + 1 in sizes["kda_layers"])
+    return StateShape(family, layers, Geometry("kda", heads, heads, width, width))
+
+
+def attention_values(text_config: Any, tensor_parallel: int) -> int:
+    """The keys and values that one process caches for a token, in one attention layer."""
+    if text_config.model_type == "kimi_linear":
+        return text_config.kv_lora_rank + text_config.qk_rope_head_dim
+    return 2 * max(text_config.num_key_value_heads // tensor_parallel, 1) * text_config.head_dim

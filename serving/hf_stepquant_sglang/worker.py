@@ -1,0 +1,123 @@
+"""Making a worker size, allocate and run packed states."""
+
+import functools
+import logging
+import math
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.configs.hybrid_arch import mambaish_config
+from sglang.srt.layers.attention import attention_registry, hybrid_linear_attn_backend
+from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
+from sglang.srt.mem_cache.memory_pool import MambaPool
+from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.runtime_context import (
+    get_context,
+    get_parallel,
+    get_schedule,
+    get_server_args,
+    get_spec,
+    linear_attn_tp_rank,
+    linear_attn_tp_size,
+)
+
+from hf_stepquant_engine.families import attention_values
+
+from . import wrap
+from .backend import PACKED_BACKENDS, PackedBackend
+from .capacity import STOCK_RATIO, Costs, slots_in
+from .pool import SlotLayout
+from .startup import load
+
+logger = logging.getLogger("sglang.stepquant")
+_GIB, _MIB = 2**30, 2**20
+_NO_PLAN = " This model has no STEPQuant plan, so it uses 8-bit codes. For a smaller state, run hf-stepquant calibrate."
+
+
+class Worker:
+    """The hooks of one process, which serves one model. Each takes the stock function first."""
+
+    backend: PackedBackend
+
+    def load_model(self, stock: Callable[..., Any], runner: Any, *arguments: Any, **keywords: Any) -> Any:
+        """The processes know their ranks by now, and nothing has been sized yet."""
+        if not runner.is_draft_worker:
+            self.plan, self.share = load(runner.model_config), (linear_attn_tp_rank(), linear_attn_tp_size())
+            self.layout, config = SlotLayout(self.plan, *self.share), type(mambaish_config(runner.model_config))
+            dense = config.mamba2_cache_params.fget
+            config.mamba2_cache_params = property(lambda own: self.layout.declared(dense(own)))
+        return stock(runner, *arguments, **keywords)
+
+    def divide_memory(self, stock: Callable[..., Any], configurator: Any, gib: float) -> float:
+        """Returns what is left for attention."""
+        costs, chosen = self._costs(configurator), get_server_args().mamba_full_memory_ratio
+        if chosen is None:
+            ratio = costs.ratio_for(configurator.model_config.context_len)
+            get_context().override("stepquant", mamba_full_memory_ratio=ratio)
+        is_fixed = get_schedule().max_mamba_cache_size is not None
+        # SGLang would budget a whole state for each draft.
+        allocates, configurator.allocate_intermediate_ssm = configurator.allocate_intermediate_ssm, False
+        left = stock(configurator, gib - self._drafts_nbytes(configurator, costs, gib * _GIB) / _GIB)
+        configurator.allocate_intermediate_ssm = allocates
+
+        slots = get_schedule().max_mamba_cache_size
+        if is_fixed:
+            rival = f"the same memory would hold {slots * costs.slot // costs.bf16_slot}"
+        else:
+            rival = f"SGLang would make {slots_in(gib * _GIB, chosen or STOCK_RATIO, costs.bf16_slot)}"
+        logger.log(
+            logging.INFO if self.plan.calibration else logging.WARNING,
+            f"STEPQuant packs the recurrent state at {self.plan.bits_per_value:.2f} bits a value: {slots} slots of "
+            f"{costs.slot / _MIB:.2f} MiB, and {costs.slots_a_request} a request. With a BF16 state a slot takes "
+            f"{costs.bf16_slot / _MIB:.2f} MiB, and {rival}.{'' if self.plan.calibration else _NO_PLAN}",
+        )
+        return left
+
+    def _costs(self, configurator: Any) -> Costs:
+        text, shape = configurator.model_config.hf_text_config, self.plan.shape
+        slot = configurator.mambaish_config.mamba2_cache_params.mamba_cache_per_req
+        values = attention_values(text, get_parallel().attn_tp_size) * (text.num_hidden_layers - len(shape.layers))
+        bf16_slot = slot - self.layout.nbytes + 2 * shape.values // self.share[1]
+        return Costs(
+            slot, bf16_slot, values * configurator.kv_cache_dtype.itemsize, configurator._calculate_mamba_ratio()
+        )
+
+    def _drafts_nbytes(self, configurator: Any, costs: Costs, memory: float) -> int:
+        """A record and a convolution state for each draft of each request that can run."""
+        if configurator.spec_algorithm.is_none():
+            return 0
+        schedule = get_schedule()
+        slots = schedule.max_mamba_cache_size or slots_in(memory, schedule.mamba_full_memory_ratio, costs.slot)
+        requests = min(schedule.max_running_requests, slots // costs.slots_a_request) + 1
+        each = len(self.plan.shape.layers) * math.prod(self.layout.record_shape) + costs.slot - self.layout.nbytes
+        return requests * get_spec().speculative_num_draft_tokens * each
+
+    def make_pool(self, stock: Callable[..., Any], pool: Any, **settings: Any) -> None:
+        stock(pool, **settings | {"allocate_intermediate_ssm": False})
+        rows, drafts = settings["spec_state_size"] + 1, settings["speculative_num_draft_tokens"]
+        pool.stepquant_pages = self.layout.arrange(pool, rows, drafts)
+
+    def make_backend(self, stock: Callable[..., Any], runner: Any, kind: type) -> Any:
+        if runner.is_draft_worker:  # An MTP head has attention only.
+            return stock(runner, kind)
+        if kind not in PACKED_BACKENDS:
+            raise ValueError(f"STEPQuant cannot serve this model's {kind.__name__}.")
+        self.backend = stock(runner, PACKED_BACKENDS[kind])
+        self.backend.bind(self.plan, self.share)
+        return self.backend
+
+    def commit(self, stock: Callable[..., Any], caches: Any, *accepted: Any, **options: Any) -> None:
+        self.backend.commit(*accepted)
+        stock(caches, *accepted, **options | {"skip_ssm": True})  # The convolution states.
+
+
+@functools.cache
+def prepare() -> None:
+    worker = Worker()
+    wrap(ModelRunner, "load_model", worker.load_model)
+    wrap(KVCacheConfigurator, "_handle_max_mamba_cache", worker.divide_memory)
+    # On a GPU, SGLang would keep its own kind of records for drafts, and apply them to the pool as floats.
+    wrap(KVCacheConfigurator, "_linear_lossless_verify_enabled", lambda *_: False)
+    wrap(MambaPool, "__init__", worker.make_pool)
+    wrap(attention_registry, "_create_linear_attention_backend", worker.make_backend)
+    wrap(hybrid_linear_attn_backend, "scatter_mamba_states_after_mtp_verify", worker.commit)

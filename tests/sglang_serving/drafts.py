@@ -1,0 +1,64 @@
+"""What SGLang's drafting needs without sgl_kernel or a C++ build. Chains only."""
+
+import copy
+import importlib
+import itertools
+import sys
+import types
+
+import numpy as np
+import torch
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+OPS = "sglang.kernels.ops."
+
+
+class Lookup:
+    """Stands for the n-gram corpus: drafts what followed the last token where it last came before."""
+
+    def __init__(self, *, draft_token_num, **_):
+        self.count, self.following = draft_token_num, {}
+
+    def __getattr__(self, name):
+        return lambda *_, **__: None
+
+    def batch_get(self, names, tails, lengths):
+        rows = []
+        for tail in tails:
+            self.following.update(itertools.pairwise(tail))
+            rows.append(tail[-1])
+            for _ in range(self.count - 1):
+                rows.append(self.following.get(rows[-1], 0))
+        return np.array(rows), np.tile(np.tri(self.count, dtype=np.int64).ravel(), len(tails))
+
+
+def cache_locs(*, req_pool_indices, req_to_token, start_offset, draft_token_num, **_):
+    places = start_offset[:, None] + torch.arange(draft_token_num)
+    return req_to_token[req_pool_indices[:, None], places].flatten().long()
+
+
+def attend(stock, backend, q, k, v, layer, batch, *arguments, **keywords):
+    """To `torch_native`, a chain of drafts is a short prompt."""
+    if batch.forward_mode.is_target_verify():
+        batch, count = copy.copy(batch), batch.spec_info.draft_token_num
+        batch.extend_prefix_lens, batch.extend_seq_lens = batch.seq_lens, torch.full_like(batch.seq_lens, count)
+        batch.seq_lens = batch.seq_lens + count
+    return stock(backend, q, k, v, layer, batch, *arguments, **keywords)
+
+
+def scatter_accepted(pool, drafts, slots, steps, rows=None):
+    """Copy each request's accepted step of `[layers, rows, steps, ...]` to its slot. SGLang's wants CUDA tensors."""
+    rows, is_real = torch.arange(len(steps)) if rows is None else rows, (steps >= 0) & (slots >= 0)
+    pool[:, slots[is_real].long()] = drafts[:, rows[is_real].long(), steps[is_real].long()]
+
+
+def enable():
+    stub = sys.modules["sgl_kernel.speculative"] = types.ModuleType("sgl_kernel.speculative")
+    stub.reconstruct_indices_from_tree_mask = None  # Imported, and then not called.
+    for module in ("reconstruct_tree", "spec_tree"):  # Intel's GPUs get Triton kernels for both.
+        importlib.import_module(f"{OPS}speculative.{module}")._is_xpu = True
+    HookRegistry.register("sglang.srt.speculative.cpp_ngram.ngram_corpus.NgramCorpus", Lookup, HookType.REPLACE)
+    attention = "sglang.srt.layers.attention.torch_native_backend.TorchNativeAttnBackend.forward_extend"
+    HookRegistry.register(attention, attend, HookType.AROUND)
+    for name in ("fused_mamba_state_scatter_with_mask", "fused_conv_window_scatter_with_mask"):
+        HookRegistry.register(f"{OPS}mamba.mamba_state_scatter_triton.{name}", scatter_accepted, HookType.REPLACE)
