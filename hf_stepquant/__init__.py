@@ -1,4 +1,4 @@
-"""Bit-packed recurrent state for delta-rule models. Importing this registers `cache_implementation="stepquant"`."""
+"""Bit-packed recurrent state for hybrid models. Importing this registers `cache_implementation="stepquant"`."""
 
 from .cache import StepQuantRecurrentCache
 from .calibration import Statistics, calibrate, collect_statistics

@@ -16,8 +16,8 @@ from transformers import Cache, DynamicCache, StaticCache
 from .conversations import batching
 from .conversations.file import load_conversation, save_conversation
 from .layers.attention import attention_options, can_reorder, check_groups, is_quantised, quantise_attention
+from .layers.hybrid import attention_layers, packed_layers, packed_like, replace_attention
 from .layers.intercept import expect, intercept
-from .layers.packed import PackedLayer
 from .layers.state import PackedState, Workspace
 from .model.binding import check_fits, get_plan, marked_plan
 from .model.calling import unwrapped
@@ -31,7 +31,7 @@ _told_uncalibrated: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDic
 
 
 class StepQuantRecurrentCache(Cache):
-    """A cache whose delta-rule layers keep their recurrent state bit-packed. All else in it is transformers' own.
+    """A cache whose recurrent layers keep their recurrent state bit-packed. All else in it is transformers' own.
 
     Args:
         config: The model's config.
@@ -67,9 +67,9 @@ class StepQuantRecurrentCache(Cache):
         stock = DynamicCache(config=config) if max_cache_len is None else StaticCache(config, max_cache_len)
         layers: list[Any] = stock.layers[: text_config(config).num_hidden_layers]
         for index in self.plan.shape.layers:
-            layers[index] = PackedLayer(self.plan, index, workspace, layers[index].number_of_states)
+            layers[index] = packed_like(layers[index], self.plan, index, workspace)
         if self.attention is not None:
-            quantise_attention(layers, self.plan.shape.layers, self.attention)
+            quantise_attention(layers, self.attention)
         self._empty_layers = copy.deepcopy(layers)
         super().__init__(layers=layers, offloading=offloading, offload_only_non_sliding=max_cache_len is not None)
 
@@ -115,9 +115,9 @@ class StepQuantRecurrentCache(Cache):
     def to(self, device: torch.device | str) -> "StepQuantRecurrentCache":
         """Move every layer, and return this cache."""
         device = torch.empty(0, device=device).device
-        for layer in self.layers:
-            if isinstance(layer, PackedLayer):
-                layer.move_state(device)
+        for layer in packed_layers(self.layers).values():
+            layer.move_state(device)
+        for layer in {*self.layers, *attention_layers(self.layers).values()}:
             vars(layer).update(batching.moved(vars(layer), device))
         if "position_ids" in vars(self):  # See `save_conversation`.
             vars(self)["position_ids"] = vars(self)["position_ids"].to(device)
@@ -140,7 +140,7 @@ class StepQuantRecurrentCache(Cache):
         super().crop(tokens_to_remove)
 
     def reorder_cache(self, beam_idx: Any) -> None:
-        if not all(map(can_reorder, filter(is_quantised, self.layers))):
+        if not all(map(can_reorder, filter(is_quantised, attention_layers(self.layers).values()))):
             self._refuse_with_quantised_attention("beam search, or selecting rows, in this version of transformers")
         super().reorder_cache(beam_idx)
 
@@ -161,8 +161,9 @@ class StepQuantRecurrentCache(Cache):
 
     def reset(self) -> None:
         super().reset()
-        for index in (index for index, layer in enumerate(self.layers) if is_quantised(layer)):
-            self.layers[index] = copy.deepcopy(self._empty_layers[index])  # transformers 5.17 would keep the codes.
+        for index, empty in attention_layers(self._empty_layers).items():
+            if is_quantised(empty):  # transformers 5.17 would keep the codes.
+                replace_attention(self.layers, index, copy.deepcopy(empty))
 
     def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
         """Return 0 for a packed layer, so that transformers passes all draft tokens in one call."""
@@ -173,8 +174,7 @@ class StepQuantRecurrentCache(Cache):
 
     @property
     def _states(self) -> dict[int, PackedState]:
-        layers = (layer for layer in self.layers if isinstance(layer, PackedLayer))
-        return {layer.layer_idx: layer.state for layer in layers if layer.state is not None}
+        return {index: layer.state for index, layer in packed_layers(self.layers).items() if layer.state is not None}
 
     @property
     def state_nbytes(self) -> int:
@@ -187,9 +187,9 @@ class StepQuantRecurrentCache(Cache):
         return "+".join(sorted({state.backend for state in self._states.values()})) or None
 
     def dense_state(self, layer_idx: int) -> Tensor:
-        """A layer's state as FP32 `[B, H, K, V]`, pending updates included."""
+        """A layer's state in FP32, shaped as in the stock cache, pending updates included."""
         if layer_idx not in self.plan.shape.layers:
-            raise ValueError(f"Layer {layer_idx} is not one of the delta-rule layers, {list(self.plan.shape.layers)}.")
+            raise ValueError(f"Layer {layer_idx} is not one of the recurrent layers, {list(self.plan.shape.layers)}.")
         if layer_idx not in self._states:
             raise ValueError("The cache is empty. Run the model with it first.")
         return self._states[layer_idx].dense()

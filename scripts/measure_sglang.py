@@ -36,6 +36,7 @@ def write_model(folder: Path, bits: float = 6) -> None:
         "num_attention_heads": 4,
         "num_key_value_heads": 4,
         "head_dim": 256,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4},
         "max_position_embeddings": 32768,
         "linear_num_value_heads": geometry.value_heads,
         "linear_num_key_heads": geometry.key_heads,
@@ -64,7 +65,7 @@ def capacity(folder: Path, state: str, gib: float, context: int, **options: Any)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gib", type=float, default=8)
+    parser.add_argument("--gib", type=float, default=12)
     gib = parser.parse_args().gib
     cases: list[tuple[str, int, float | None]] = [(state, 32768, 0.9) for state in ("float32", "bfloat16", "packed")]
     # A BF16 request of 2,048 tokens has five slots of 74.8 MiB and 128 MiB of attention, which is its best split.

@@ -1,9 +1,9 @@
-"""Train one of the two demo models on the Python manual, on one CPU core.
+"""Train one of the three demo models on the Python manual, on one CPU core.
 
     apt-get install python3.11-doc
     python scripts/train_demo_model.py gdn /usr/share/doc/python3.11/html/_sources OUTPUT
 
-Writes the model to OUTPUT/gdn (or OUTPUT/kda), and the demo's calibration and held-out text to OUTPUT.
+Writes the model to OUTPUT/gdn (or kda, or mamba2), and the demo's calibration and held-out text to OUTPUT.
 """
 
 import argparse
@@ -33,16 +33,16 @@ SHARED: dict[str, Any] = {
     "vocab_size": 2048,
     "hidden_size": 128,
     "intermediate_size": 384,
-    "num_hidden_layers": 4,
-    "layer_types": ["linear_attention"] * 3 + ["full_attention"],
     "num_attention_heads": 2,
     "tie_word_embeddings": True,
     "pad_token_id": 0,
     "bos_token_id": 1,
     "eos_token_id": 1,
 }
+LAYERS = {"num_hidden_layers": 4, "layer_types": ["linear_attention"] * 3 + ["full_attention"]}
 FAMILIES: dict[str, dict[str, Any]] = {
     "gdn": {
+        **LAYERS,
         "model_type": "qwen3_next",
         "linear_num_key_heads": 2,
         "linear_num_value_heads": 4,
@@ -55,6 +55,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "num_experts_per_tok": 1,
     },
     "kda": {
+        **LAYERS,
         "model_type": "kimi_linear",
         "linear_num_heads": 2,
         "linear_head_dim": 128,
@@ -64,6 +65,19 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "qk_rope_head_dim": 8,
         "v_head_dim": 32,
         "mlp_layer_types": ["dense"] * 4,
+    },
+    "mamba2": {
+        "model_type": "nemotron_h",
+        "layers_block_type": ["linear_attention", "mlp"] * 2 + ["linear_attention", "full_attention", "mlp"],
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 64,
+        "ssm_state_size": 128,
+        "n_groups": 2,
+        "chunk_size": 64,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "tie_word_embeddings": False,
+        "time_step_limit": (0.0, math.inf),
     },
 }
 
@@ -108,6 +122,26 @@ def chunked_delta_rule(
         outputs.append(torch.baddbmm(attend @ update, q_read, state))
         state = torch.baddbmm(state * retained, k_write, update)
     return torch.cat(outputs, 1).view(batch, heads, length, value_dim).transpose(1, 2).contiguous(), None
+
+
+def chunked_scan(
+    x: torch.Tensor, dt: torch.Tensor, A: torch.Tensor, B: torch.Tensor, C: torch.Tensor, **options: Any
+) -> torch.Tensor:
+    """Mamba2's scan from a zero state. Unlike transformers' own, it multiplies B and C once for each group."""
+    dt, chunk = F.softplus(dt + options["dt_bias"]), options["chunk_size"]
+
+    def in_chunks(tensor: torch.Tensor) -> torch.Tensor:
+        """`[chunks, batch, groups, heads of a group, tokens, width]`."""
+        return tensor.unflatten(2, (B.shape[2], -1)).unflatten(1, (-1, chunk)).permute(1, 0, 3, 4, 2, 5)
+
+    q, k, v, g = map(in_chunks, (C, B, x * dt[..., None], (dt * A)[..., None]))
+    g = g.cumsum(-2)
+    within = ((q @ k.mT).tril() * (g - g.mT).clamp(max=0).exp()) @ v
+    states = [v.new_zeros(*v.shape[1:4], q.shape[-1], v.shape[-1])]
+    for written, retained in zip((k.mT @ (v * (g[..., -1:, :] - g).exp()))[:-1], g[..., -1:, :].exp(), strict=False):
+        states.append(states[-1] * retained + written)
+    output = within + g.exp() * (q @ torch.stack(states))
+    return output.permute(1, 0, 4, 2, 3, 5).reshape(x.shape) + options["D"][:, None] * x
 
 
 @torch.no_grad()
@@ -177,11 +211,10 @@ def main() -> None:
     tokens = torch.tensor([token for ids in tokenizer(pages).input_ids for token in [*ids, tokenizer.eos_token_id]])
     print(f"{len(tokens):,} training tokens")
 
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHARED, **FAMILIES[args.gate]))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHARED | FAMILIES[args.gate]))
     spread_gates(model)
-    with mock.patch.object(
-        sys.modules[type(model).__module__], RULES[model.config.model_type].functions[1], chunked_delta_rule
-    ):
+    scan = chunked_scan if args.gate == "mamba2" else chunked_delta_rule
+    with mock.patch.object(sys.modules[type(model).__module__], RULES[model.config.model_type].functions[1], scan):
         train(model, tokens, args.steps)
 
     model.save_pretrained(args.output / args.gate)

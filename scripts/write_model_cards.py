@@ -63,7 +63,7 @@ def card(name: str) -> str:
 
 # The state of {hub_id.split("/")[1]}
 
-It has {len(shape.layers)} delta-rule layers, each {shape.geometry}.
+It has {len(shape.layers)} recurrent layers, each {shape.geometry}.
 
 | State | Bits a value | MiB a request | Smaller than FP32 |
 |---|---|---|---|
@@ -85,5 +85,5 @@ hf-stepquant eval {hub_id} --plan plan --device auto
 
 
 if __name__ == "__main__":
-    for name in SHAPES:
+    for name in HUB_IDS:
         (FOLDER / f"{name}.md").write_text(card(name), encoding="utf-8")

@@ -9,6 +9,8 @@ import hf_stepquant as sq
 from hf_stepquant.benchmark import SHAPES
 from hf_stepquant.model.calling import cache_argument
 from hf_stepquant.model.families import state_shape
+from hf_stepquant.model.rules import reoriented
+from hf_stepquant_kernels import round_trip
 from hf_stepquant_kernels.selftest import mixed_bits
 
 ROOT = Path(__file__).parent.parent
@@ -19,7 +21,7 @@ TRITON = pytest.param("triton", marks=() if torch.cuda.is_available() else pytes
 # For what tests/compiled covers without a GPU, in less time than the interpreter would take.
 TRITON_ON_GPU = pytest.param("triton", marks=pytest.mark.gpu)
 HQQ = {"backend": "hqq", "nbits": 8, "q_group_size": 8, "residual_length": 4}
-FAMILY = {"gdn": "qwen3_next", "kda": "kimi_linear"}
+FAMILY = {"gdn": "qwen3_next", "kda": "kimi_linear", "mamba2": "nemotron_h"}
 QWEN_27B, KIMI_48B = SHAPES["qwen3.8-27b"], SHAPES["kimi-linear-48b"]
 
 
@@ -35,6 +37,8 @@ def mixed_plan(model, method, widths=(6, 8), window=3):
 
 @torch.no_grad()
 def forward(model, token_ids, cache, **kwargs):
+    if model.config.model_type == "bamba":  # It alone does not count positions from its cache.
+        kwargs.setdefault("position_ids", torch.arange(token_ids.shape[1])[None] + cache.get_seq_length())
     return model(token_ids, **{cache_argument(model): cache}, use_cache=True, **kwargs).logits
 
 
@@ -59,6 +63,12 @@ def generate(model, token_ids, tokens=8, **kwargs):
     )
     output.logits = torch.stack(output.logits, dim=1)
     return output, output[cache_argument(model)]
+
+
+def rounded_like(state, dense):
+    """A dense state of the stock cache, after a round trip through a packed state's format."""
+    geometry = state.layout.spec.geometry
+    return reoriented(round_trip(reoriented(dense, geometry), state.layout), geometry)
 
 
 def pages_of(cache):

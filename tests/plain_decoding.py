@@ -8,7 +8,7 @@ from .helpers import stepwise_logits
 
 
 class SimulatedCache(DynamicCache):
-    """Passes each delta-rule state through `rounding(state)` whenever it is stored."""
+    """Passes each recurrent state through `rounding(state)` whenever it is stored."""
 
     def __init__(self, config, rounding):
         super().__init__(config=config)

@@ -85,4 +85,4 @@ def test_the_simd_toolkit_knows_nothing_of_the_algorithm():
 
 def test_only_the_adapters_know_the_arguments_of_transformers_recurrences():
     knowing = {name for name, path in MODULES.items() if '"initial_state"' in path.read_text("utf-8")}
-    assert knowing == {"hf_stepquant.model.rules"}
+    assert knowing == {"hf_stepquant.model.rules.delta"}

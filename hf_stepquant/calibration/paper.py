@@ -61,8 +61,8 @@ def _measure_gates(prefills: Prefills) -> tuple[Tensor, Tensor]:
         sharers = geometry.value_heads // geometry.key_heads
         query, key = (trace.as_used(x).repeat_interleave(sharers, dim=1) for x in (trace.query, trace.key))
         log_decay = trace.log_decay.float()
-        read = log_decay.exp() * (query - trace.beta.float() * (query * key).sum(-1, keepdim=True) * key)
-        energy[trace.layer] += read.square().mean(0).cpu() / geometry.key_dim
+        read = log_decay.exp() * (query - trace.erased * (query * key).sum(-1, keepdim=True) * key)
+        energy[trace.layer] += read.square().mean(0).cpu() * geometry.query_scale**2
         log_retention[trace.layer] += log_decay.mean(0).cpu()
 
     for sample in prefills.samples("row impact"):

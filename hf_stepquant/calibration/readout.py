@@ -46,9 +46,8 @@ def _run(prefills: Prefills, purpose: str, visit: Callable[[Trace], None], *, mo
         nbytes = trace.query.nbytes + trace.key.nbytes + trace.log_decay.nbytes
         if waiting and (waiting[0].key.device != trace.key.device or len(waiting) * nbytes >= _WAITING_NBYTES):
             sweep()
-        # q and k are views of a larger tensor, and only the output's size matters from here on.
-        size = trace.output.float().square().mean(-1, keepdim=True).sqrt()
-        waiting.append(trace._replace(query=trace.query.clone(), key=trace.key.clone(), output=size, states=[]))
+        # q and k are views of a larger tensor, which should not be kept.
+        waiting.append(trace._replace(query=trace.query.clone(), key=trace.key.clone(), states=[]))
 
     for sample in prefills.samples(purpose):
         prefills.run(sample, visit_and_keep, states=True)
@@ -120,7 +119,7 @@ def measure(prefills: Prefills, with_basis: bool) -> dict[str, Any]:
     log_retention, (beta, squared) = (
         prefills.team.total(x) / len(prefills.token_ids) for x in (log_retention, strengths)
     )
-    erasure = (2 * beta - squared) / shape.geometry.key_dim
+    erasure = (2 * beta - squared) * shape.geometry.erases / shape.geometry.key_dim
     beyond = (1 / (erasure - 2 * log_retention).clamp(min=1 / _HORIZON) / length).clamp(min=1)
     # Samples are too short to fill a slowly decaying head, so blend its row statistics towards their mean.
     unseen = 1 - 1 / beyond

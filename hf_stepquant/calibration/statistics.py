@@ -29,12 +29,12 @@ class Statistics:
     """One method's measurements of one model. `collect_statistics` and `from_pretrained` make them.
 
     Attributes:
-        impact: `[delta-rule layers, value heads, key dim]`, as in a plan.
+        impact: `[recurrent layers, value heads, key dim]`, as in a plan.
         lifetime: For each row, the tokens over which its gate keeps an error.
         distortion: Each row's mean squared error at each of `widths`, on a last axis.
         pivot_rows: The rows that the paper's method keeps in FP16 in a KDA model.
         basis: The key basis of each layer that has one. That layer's rows were measured in it.
-        density: `[delta-rule layers, value heads]`, the share of tokens at which a head is written. `None` is all.
+        density: `[recurrent layers, value heads]`, the share of tokens at which a head is written. `None` is all.
     """
 
     shape: StateShape

@@ -1,6 +1,6 @@
 """Joining conversations into a batch, and taking them apart again. States are copied as they are."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,12 +9,12 @@ from torch import Tensor
 
 from ..layers.packed import PackedLayer
 from .file import count_tokens
-from .tensors import check_keepable, convolution_states, fill_attention, fill_packed, keys_and_values
+from .tensors import check_keepable, convolution_states, fill_attention, fill_packed, holders, keys_and_values
 
 
 def _check(cache: Any) -> int:
     """Raise unless the cache can be joined or split. Returns the size of its batch."""
-    for index, layer in enumerate(cache.layers):
+    for index, layer in holders(cache):
         check_keepable(layer, index)
         if hasattr(layer, "compressed_states") or hasattr(layer, "indexer_keys"):
             raise ValueError(
@@ -22,6 +22,10 @@ def _check(cache: Any) -> int:
                 "it cannot be joined or split."
             )
     return len(cache.layers[cache.plan.shape.layers[0]].state.pages)
+
+
+def _side_by_side(*caches: Any) -> Iterator[tuple[Any, ...]]:
+    return zip(*([layer for _, layer in holders(cache)] for cache in caches), strict=True)
 
 
 def concatenate(caches: Sequence[Any]) -> tuple[Any, Tensor]:
@@ -32,7 +36,7 @@ def concatenate(caches: Sequence[Any]) -> tuple[Any, Tensor]:
     if any((cache.plan, cache.attention) != (caches[0].plan, caches[0].attention) for cache in caches):
         raise ValueError("The caches must all have the same plan, and the same attention options.")
     lengths, joined = [count_tokens(cache) for cache in caches], caches[0]._empty_copy()
-    for layer, *parts in zip(joined.layers, *(cache.layers for cache in caches), strict=True):
+    for layer, *parts in _side_by_side(joined, *caches):
         if isinstance(layer, PackedLayer):
             inputs = {i: torch.cat([part.conv_states[i] for part in parts]) for i in convolution_states(parts[0])}
             fill_packed(layer, torch.cat([part.state.pages for part in parts]), inputs, max(lengths))
@@ -52,7 +56,7 @@ def split(cache: Any, attention_mask: Tensor | None) -> list[Any]:
         raise ValueError(f"The attention mask must have {batch} rows, with padding only on the left.")
     lengths = (tokens - (mask == 0).sum(1)).tolist()
     singles = [cache._empty_copy() for _ in lengths]
-    for layer, *parts in zip(cache.layers, *(single.layers for single in singles), strict=True):
+    for layer, *parts in _side_by_side(cache, *singles):
         held = () if isinstance(layer, PackedLayer) else keys_and_values(layer)
         for row, (part, length) in enumerate(zip(parts, lengths, strict=True)):
             if held:

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..layers.hybrid import attention_layers
 from ..model.calling import layer_devices, unwrapped
 from ..plan import QuantPlan
 from ..plan.tensor_file import Mismatch, TensorFile
-from .tensors import check_keepable, export_layer, import_layer, under
+from .tensors import check_keepable, export_layer, holders, import_layer, under
 
 CONVERSATION_FILE = TensorFile("conversation", version=1, max_nbytes=2**36, remedy="read the conversation's text again")
 MAX_TOKENS = 2**24
@@ -34,12 +35,12 @@ def _fingerprint(model: Any) -> Tensor:
 
 
 def save_conversation(cache: Any, folder: str | os.PathLike[str], model: Any) -> Path:
-    for index, layer in enumerate(cache.layers):
+    for index, layer in holders(cache):
         check_keepable(layer, index)
     tensors = {"fingerprint": _fingerprint(model)}
     if hasattr(cache, "position_ids"):  # In transformers 5.17, qwen4_exp keeps these on the cache itself.
         tensors["position_ids"] = cache.position_ids.to("cpu", copy=True, memory_format=torch.contiguous_format)
-    for index, layer in enumerate(cache.layers):
+    for index, layer in holders(cache):
         for name, tensor in export_layer(layer).items():
             tensors[f"layers.{index}.{name}"] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
     metadata = {"plan": cache.plan.digest, "attention": json.dumps(cache.attention), "tokens": str(count_tokens(cache))}
@@ -47,8 +48,9 @@ def save_conversation(cache: Any, folder: str | os.PathLike[str], model: Any) ->
 
 
 def count_tokens(cache: Any) -> int:
-    others = (layer for index, layer in enumerate(cache.layers) if index not in cache.plan.shape.layers)
-    return int(next(others, cache).get_seq_length())
+    layer = next(iter(attention_layers(cache.layers).values()), cache.layers[cache.plan.shape.layers[0]])
+    # In transformers 5.17 a model with no attention does not count its tokens, and nothing depends on their number.
+    return int(layer.get_seq_length()) if hasattr(layer, "get_seq_length") else 1
 
 
 def load_conversation(
@@ -70,7 +72,7 @@ def load_conversation(
             raise ValueError("attention must be a dictionary")
     cache, devices = new_cache(attention=attention), layer_devices(model)
     with CONVERSATION_FILE.refusing_damage(path):
-        for index, layer in enumerate(cache.layers):
+        for index, layer in holders(cache):
             import_layer(layer, under(f"layers.{index}.", tensors), devices[index], model.dtype, tokens)
         if len(batches := {len(state.pages) for state in cache._states.values()}) > 1:
             raise ValueError("its layers have batches of different sizes")

@@ -11,11 +11,17 @@ from transformers import DynamicLayer, StaticLayer
 from hf_stepquant_kernels.portable import export_pages, import_pages
 
 from ..layers.attention import is_quantised
+from ..layers.hybrid import attention_layers, packed_layers
 from ..layers.packed import PackedLayer
 
 # Sparse attention keeps these beside its keys, under names that depend on the version of transformers.
 _INDEXES = ("compressed_states", "compression_tails")
 _SIDES = ("keys", "values")
+
+
+def holders(cache: Any) -> list[tuple[int, Any]]:
+    """Each packed layer and each attention layer, with its index. A hybrid layer is both."""
+    return [*packed_layers(cache.layers).items(), *attention_layers(cache.layers).items()]
 
 
 def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -159,5 +165,5 @@ def import_layer(
             layer.update_indexer(placed(tensors["indexer_keys"]))
         for kind in (kind for kind in _INDEXES if hasattr(layer, kind)):
             getattr(layer, kind).update({name: placed(held) for name, held in under(f"{kind}.", tensors).items()})
-        if export_layer(layer).keys() != tensors.keys():
+        if export_layer(layer).keys() != {name for name in tensors if not name.startswith(("state.", "convolution."))}:
             raise ValueError("its sparse attention was saved by a version of transformers that keeps other tensors")

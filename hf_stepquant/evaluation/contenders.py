@@ -11,6 +11,7 @@ from hf_stepquant_kernels import PIVOT
 
 from ..calibration import Statistics, collect_statistics
 from ..layers.attention import attention_options
+from ..model.rules import reoriented
 from ..plan import QuantPlan, StateShape
 from ..plan.budget import least_nbytes
 from .baselines import round_dual_scale, round_mixed_rows, round_rows
@@ -55,11 +56,22 @@ def _simulated(name: str, group: str, bits: float, rounding: Callable[[Tensor, i
 
 
 def plain_formats(shape: StateShape) -> list[Contender]:
-    def integer(bits: int) -> Contender:
-        stored = bits + 16 / shape.geometry.value_dim
-        return _simulated(f"INT{bits}", "integer", stored, lambda state, _: round_rows(state, bits))
+    geometry = shape.geometry
 
-    return [_simulated("BF16", "float", 16, lambda state, _: state.bfloat16().float()), *map(integer, (8, 6, 4))]
+    def integer(bits: int) -> Contender:
+        """A scale for each row as transformers holds the state, which in Mamba2 is a channel."""
+        stored = bits + 16 / (geometry.value_dim if geometry.erases else geometry.key_dim)
+        return _simulated(
+            f"INT{bits}",
+            "integer",
+            stored,
+            lambda state, _: reoriented(round_rows(reoriented(state, geometry), bits), geometry),
+        )
+
+    floats = [_simulated("BF16", "float", 16, lambda state, _: state.bfloat16().float())]
+    if not geometry.erases:  # Mamba2 models are often served with it.
+        floats.append(_simulated("FP16", "float", 16, lambda state, _: state.half().float()))
+    return [*floats, *map(integer, (8, 6, 4))]
 
 
 def paper_plan(statistics: Statistics, nominal: int) -> Contender:

@@ -33,7 +33,7 @@ class SideBySide:
         self._workspace = Workspace(backend, side_stream=False)
         cache = CheckedCache(config=model.config)
         if attention is not None:
-            quantise_attention(cache.layers, self._shape.layers, attention_options(attention))
+            quantise_attention(cache.layers, attention_options(attention))
         self._options = {cache_argument(model): cache, "use_cache": True}
         self._states: dict[int, list[Any]] = {index: [None] * len(formats) for index in self._shape.layers}
 
@@ -44,12 +44,12 @@ class SideBySide:
             index, shares = next(layers), zip(*(x.split(len(token_ids)) for x in call.token), strict=True)
             calls = [call._replace(token=Token(*share)) for share in shares]
             output = torch.cat([self._run_format(number, index, each) for number, each in enumerate(calls)])
-            return output, output.new_zeros(len(output), 1)  # The stock cache gets a placeholder for the state.
+            return output, output.new_zeros(len(output), 1, 1, 1)  # The stock cache gets a placeholder for the state.
 
         with listening(self._shape, listen):
             logits = self._model(token_ids.repeat(len(self._formats), 1), **self._options, logits_to_keep=1).logits
         if next(layers, None) is not None:
-            raise RuntimeError("Some delta-rule layers did not call transformers' own recurrence.")
+            raise RuntimeError("Some recurrent layers did not call transformers' own recurrence.")
         return logits[:, -1].unflatten(0, (len(self._formats), -1))
 
     def _run_format(self, number: int, index: int, call: Call) -> Tensor:

@@ -5,6 +5,16 @@ from typing import Any
 from transformers import AutoConfig
 
 _QWEN_3_5 = {"model_type": "qwen3_5_text", "vocab_size": 248320, "head_dim": 256, "linear_num_key_heads": 16}
+_NEMOTRON_3 = {
+    "model_type": "nemotron_h",
+    "vocab_size": 131072,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "mamba_head_dim": 64,
+    "ssm_state_size": 128,
+    "n_groups": 8,
+}
 # transformers' defaults are the 80B and 48B models, but for Kimi-Linear's choice of attention layers.
 PUBLISHED: dict[str, dict[str, Any]] = {
     "qwen3.8-27b": {
@@ -30,6 +40,29 @@ PUBLISHED: dict[str, dict[str, Any]] = {
         "num_key_value_heads": 2,
         "linear_num_value_heads": 16,
         "tie_word_embeddings": True,
+    },
+    "nemotron-3-nano": {
+        **_NEMOTRON_3,
+        "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+        "hidden_size": 2688,
+        "mamba_num_heads": 64,
+        "n_routed_experts": 128,
+        "num_experts_per_tok": 6,
+        "moe_intermediate_size": 1856,
+        "moe_shared_expert_intermediate_size": 3712,
+    },
+    "nemotron-3-super": {
+        **_NEMOTRON_3,
+        "hybrid_override_pattern": (
+            "MEMEMEM*EMEMEMEM*EMEMEMEM*EMEMEMEMEM*EMEMEMEMEM*EMEMEMEMEM*EMEMEMEMEM*EMEMEMEM*EMEMEMEME"
+        ),
+        "hidden_size": 4096,
+        "mamba_num_heads": 128,
+        "n_routed_experts": 512,
+        "num_experts_per_tok": 22,
+        "moe_latent_size": 1024,
+        "moe_intermediate_size": 2688,
+        "moe_shared_expert_intermediate_size": 5376,
     },
 }
 

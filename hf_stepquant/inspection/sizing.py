@@ -46,13 +46,14 @@ class MetaModel:
         with torch.device("meta"):
             self._model = auto_class(config).from_config(copy.deepcopy(config), dtype=dtype).eval()
         for module in self._model.modules():
-            if hasattr(module, "gate_up_proj") and hasattr(module, "num_experts"):
-                module.forward = _grouped_experts(module.gate_up_proj)
+            weight = getattr(module, "gate_up_proj", getattr(module, "up_proj", None))
+            if isinstance(weight, Tensor) and hasattr(module, "num_experts"):
+                module.forward = _grouped_experts(weight)
         self.parameters = sum(weight.numel() for weight in self._model.parameters())
         self.weights = sum(weight.nbytes for weight in self._model.parameters())
 
     def check_attention_is_quantisable(self) -> None:
-        quantise_attention(DynamicCache(config=self._model.config).layers, self._shape.layers, None)
+        quantise_attention(DynamicCache(config=self._model.config).layers, None)
 
     def footprint(self, context: int, chunk: int | None = None, fused: bool = True) -> Footprint:
         """`chunk` is `prefill_chunk_size`, and `fused` says that the recurrence needs no temporaries."""
@@ -65,7 +66,7 @@ class MetaModel:
             for length in filter(None, (context - last, last)):
                 tally.peak, token_ids = tally.alive, torch.zeros(1, length, dtype=torch.long)
                 model.base_model(input_ids=token_ids, use_cache=True, **{cache_argument(model): cache})
-        convolution = sum(_nbytes(vars(cache.layers[index])) for index in self._shape.layers)
+        convolution = sum(_nbytes(cache.layers[index].conv_states) for index in self._shape.layers)
         everything = sum(_nbytes(vars(layer)) for layer in cache.layers)
         return Footprint(everything - convolution, convolution, tally.peak - everything)
 

@@ -2,11 +2,13 @@
 
 import inspect
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 from transformers import DynamicCache, DynamicLayer, cache_utils
+
+from .hybrid import attention_layers, replace_attention
 
 _LAYERS = {"hqq": "HQQQuantizedLayer", "quanto": "QuantoQuantizedLayer", "fp8": "Fp8QuantizedLayer"}
 
@@ -32,16 +34,19 @@ def attention_options(attention: Any) -> dict[str, Any]:
     return {**defaults, **attention}
 
 
-def quantise_attention(layers: list[Any], recurrent: Container[int], options: Mapping[str, Any] | None) -> None:
+def quantise_attention(layers: list[Any], options: Mapping[str, Any] | None) -> None:
     """Replace the attention layers among a cache's. With no options, only check that they could be."""
-    for index in (index for index in range(len(layers)) if index not in recurrent):
-        if type(layers[index]) is not DynamicLayer:
+    if not attention_layers(layers):
+        raise ValueError("This model has no attention to quantise. Leave out attention.")
+    for index, layer in attention_layers(layers).items():
+        if type(layer) is not DynamicLayer:
             raise ValueError(
-                f"Quantised attention cannot serve layer {index}, a {type(layers[index]).__name__}. transformers "
+                f"Quantised attention cannot serve layer {index}, a {type(layer).__name__}. transformers "
                 "quantises only plain, full attention. Leave out attention."
             )
         if options is not None:
-            layers[index] = _layer_class(options["backend"])(**{k: v for k, v in options.items() if k != "backend"})
+            settings = {name: value for name, value in options.items() if name != "backend"}
+            replace_attention(layers, index, _layer_class(options["backend"])(**settings))
 
 
 def is_quantised(layer: Any) -> bool:
@@ -51,7 +56,7 @@ def is_quantised(layer: Any) -> bool:
 def check_groups(layer: Any, keys: Tensor, values: Tensor) -> None:
     """Raise now if the group size does not fit. The quantiser would fail only at some lengths, in the middle of a
     generation."""
-    if size := getattr(layer, "q_group_size", None):
+    if size := getattr(getattr(layer, "attention", layer), "q_group_size", None):
         widths = [x.shape[1] * x.shape[3] for x in (keys, values)]
         if any(width % size for width in widths):
             raise ValueError(

@@ -18,7 +18,7 @@ from transformers.cache_utils import LinearAttentionLayer
 
 from ..model.families import RULES
 from ..model.patching import absence, wrap
-from ..model.rules import Call, DeltaRule, Handler, modeling
+from ..model.rules import Call, Handler, Rule, modeling
 from ..plan import StateShape
 from .packed import PackedLayer
 from .state import PackedState
@@ -36,17 +36,21 @@ def intercept(family: str) -> None:
     for owner, name in [(LinearAttentionLayer, "update_conv_state"), *((module, name) for name in rule.functions)]:
         if not hasattr(owner, name):
             raise ImportError(absence(owner, name, f"{family} models"))
-    around_function, around_module = _wrappers(rule)
     with _lock:
         wrap(LinearAttentionLayer, "update_conv_state", _around_convolution)
         for name in rule.functions:
-            function = getattr(module, name)
-            if isinstance(function, torch.nn.Module):
-                # With `kernels` installed each is a module, of a class of its own. Replacing it would break pickling,
-                # and `use_kernels=True` may replace its `forward`.
-                wrap(type(function), "__call__", around_module)
-            else:
-                wrap(module, name, around_function)
+            _wrap_function(module, name, _around_recurrence(rule))
+        if hasattr(module, "mamba2_scan_forward"):  # Not in transformers 5.17.
+            _wrap_function(module, "mamba2_scan_forward", _around_scan)
+
+
+def _wrap_function(module: Any, name: str, around: Callable[..., Any]) -> None:
+    if isinstance(function := getattr(module, name), torch.nn.Module):
+        # With `kernels` installed each is a module, of a class of its own. Replacing it would break pickling, and
+        # `use_kernels=True` may replace its `forward`.
+        wrap(type(function), "__call__", _for_a_module(around))
+    else:
+        wrap(module, name, around)
 
 
 @contextlib.contextmanager
@@ -84,8 +88,8 @@ def _first_prompt(layer: PackedLayer, call: Call) -> tuple[Tensor, Any]:
 
 
 @functools.cache
-def _wrappers(rule: DeltaRule) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """For a rule's functions, and for modules that stand for them. Cached, so that `wrap` recognises them again."""
+def _around_recurrence(rule: Rule) -> Callable[..., Any]:
+    """Cached, so that `wrap` recognises the wrapper again."""
 
     def around_function(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         is_compiling = torch.compiler.is_compiling()
@@ -102,7 +106,37 @@ def _wrappers(rule: DeltaRule) -> tuple[Callable[..., Any], Callable[..., Any]]:
             return stock(*args, **kwargs)
         return rule.serve(functools.partial(_first_prompt, layer), stock, *args, **kwargs)
 
-    def around_module(call: Callable[..., Any], module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return around_function(functools.partial(call, module), *args, **kwargs)
+    return around_function
 
-    return around_function, around_module
+
+@functools.cache
+def _for_a_module(around: Callable[..., Any]) -> Callable[..., Any]:
+    def around_module(call: Callable[..., Any], module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return around(functools.partial(call, module), *args, **kwargs)
+
+    return around_module
+
+
+class _InPlace:
+    """Stands for the cache, and for its state, in a Mamba2 step. transformers would clone the state, step the clone
+    and store that, which copies every page twice."""
+
+    def __init__(self, state: PackedState) -> None:
+        self._state = state
+
+    def get_recurrent_state(self, *_: Any, **__: Any) -> "_InPlace":
+        return self
+
+    def clone(self) -> PackedState:
+        return self._state
+
+    def update_recurrent_state(self, state: Any, *_: Any, **__: Any) -> None:
+        assert state is self._state
+
+
+def _around_scan(stock: Callable[..., Any], mixer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    *inputs, cache = args
+    if cache is not None and x.shape[1] == 1:
+        state = cache.get_recurrent_state(mixer.layer_idx)
+        cache = _InPlace(state) if isinstance(state, PackedState) else cache
+    return stock(mixer, x, *inputs, cache, **kwargs)

@@ -10,6 +10,7 @@ from torch import Tensor
 import hf_stepquant_kernels as kernels
 from hf_stepquant_kernels import Layout, Token
 
+from ..model.rules import reoriented
 from .tensor_like import TensorLike, unsupported
 
 
@@ -82,12 +83,13 @@ class PackedState(TensorLike):
             return operator(*arguments, self.layout, self.backend, **options)
 
     def dense(self) -> Tensor:
-        return self._run(kernels.unpack, self._current_pages())
+        """In transformers' order of axes, as `store` takes it."""
+        return reoriented(self._run(kernels.unpack, self._current_pages()), self.layout.spec.geometry)
 
     def store(self, state: Tensor) -> None:
         """Round a dense state into the pages, in place."""
         self.drafts = ()
-        self._run(kernels.pack_into, self.pages, state)
+        self._run(kernels.pack_into, self.pages, reoriented(state, self.layout.spec.geometry))
 
     @property
     def draft_count(self) -> int:

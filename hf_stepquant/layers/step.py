@@ -5,7 +5,7 @@ from torch import Tensor
 
 from hf_stepquant_kernels import Token
 
-from ..model.rules import Call
+from ..model.rules import Call, reoriented
 from .packed import PackedLayer
 from .state import PackedState
 
@@ -49,6 +49,7 @@ def _run_prompt(call: Call, prompt: Token, is_first: bool) -> Tensor:
     """A prompt runs in FP32, and only the state that it ends with is rounded."""
     if call.state.backend == "cpu":
         return call.state.prefill(prompt, call.unit_keys)
-    output, dense = call.run_stock(prompt, None if is_first else call.state.dense())
-    call.state.store(dense)
+    geometry = call.state.layout.spec.geometry
+    output, dense = call.run_stock(prompt, None if is_first else reoriented(call.state.dense(), geometry))
+    call.state.store(reoriented(dense, geometry))
     return output

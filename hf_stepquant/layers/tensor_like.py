@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from ..model.rules import reoriented
+
 State = TypeVar("State", bound="TensorLike")
 
 
@@ -32,7 +34,8 @@ class TensorLike:
     @property
     def shape(self) -> torch.Size:
         geometry = self.layout.spec.geometry
-        return torch.Size((len(self), geometry.value_heads, geometry.key_dim, geometry.value_dim))
+        sizes = len(self), geometry.value_heads, geometry.key_dim, geometry.value_dim
+        return reoriented(torch.empty(sizes, device="meta"), geometry).shape
 
     @property
     def device(self) -> torch.device:

@@ -31,7 +31,8 @@ def layer_devices(model: Any) -> dict[int, torch.device]:
 
 def cache_argument(model: Any) -> str:
     """The name under which this version of transformers passes a cache, and returns it."""
-    return "cache" if "cache" in inspect.signature(unwrapped(model).forward).parameters else "past_key_values"
+    taken = inspect.signature(unwrapped(model).forward).parameters
+    return next((name for name in ("cache", "cache_params") if name in taken), "past_key_values")
 
 
 def input_device(model: Any) -> torch.device:

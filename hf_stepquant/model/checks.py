@@ -1,4 +1,4 @@
-"""Refusing a model whose delta-rule layers would go around the packed state."""
+"""Refusing a model whose recurrent layers would go around the packed state."""
 
 import inspect
 from typing import Any

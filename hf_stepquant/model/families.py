@@ -1,4 +1,4 @@
-"""The model families that have delta-rule layers, and reading their geometry from a config."""
+"""The model families whose recurrent state can be packed, and reading its shape from a config."""
 
 import functools
 from collections.abc import Callable
@@ -10,13 +10,23 @@ from hf_stepquant_kernels import Token
 
 from ..plan import StateShape
 from .checks import remote_code
-from .rules import GDN, KDA, modeling
+from .rules import Rule, modeling
+from .rules.delta import GDN, KDA
+from .rules.mamba2 import mamba2
 
-RULES = {
+RULES: dict[str, Rule] = {
     **dict.fromkeys(("qwen3_next", "qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe", "qwen4_exp"), GDN),
     **dict.fromkeys(("olmo_hybrid", "lara_mini"), GDN),
     **dict.fromkeys(("kimi_linear", "bailing_hybrid", "glm5_next"), KDA),
+    **dict.fromkeys(
+        ("granitemoehybrid", "falcon_h1", "bamba"),
+        mamba2("mamba_n_heads", "mamba_n_groups", "mamba_d_state", "mamba_d_head"),
+    ),
+    "nemotron_h": mamba2("mamba_num_heads", "n_groups", "ssm_state_size", "mamba_head_dim"),
+    "zamba2": mamba2("n_mamba_heads", "mamba_ngroups", "mamba_d_state", "mamba_headdim"),
+    "mamba2": mamba2("num_heads", "n_groups", "state_size", "head_dim"),
 }
+_MAMBA1 = ("mamba", "falcon_mamba", "jamba", "zamba")
 
 
 def text_config(config: Any) -> Any:
@@ -29,11 +39,16 @@ def state_shape(config: Any) -> StateShape:
     if type(text).__module__.startswith("transformers_modules"):
         raise ValueError(remote_code(family))
     kinds = (getattr(text, "layer_types", None) or ())[: getattr(text, "num_hidden_layers", None)]
-    layers = tuple(index for index, kind in enumerate(kinds) if kind == "linear_attention")
+    layers = tuple(index for index, kind in enumerate(kinds) if kind in ("linear_attention", "hybrid"))
+    if family in _MAMBA1:
+        raise ValueError(
+            f"This {family} model has Mamba1 layers, whose state decays value by value and cannot be packed. Use "
+            "another cache with it."
+        )
     if family not in RULES or not layers:
         raise ValueError(
-            f"This {family} model has no delta-rule layer, so there is no recurrent state to pack. Use another cache "
-            f"with it, or a model with linear-attention layers from one of these families: {', '.join(RULES)}."
+            f"This {family} model has no delta-rule or Mamba2 layer that hf_stepquant can pack. Use another cache "
+            f"with it, or a model with such layers from one of these families: {', '.join(RULES)}."
         )
     return StateShape(family, layers, RULES[family].geometry(text))
 

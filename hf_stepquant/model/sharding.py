@@ -1,6 +1,6 @@
 """Models that are spread over several processes.
 
-transformers' own tensor-parallel plans replicate the delta-rule heads. Under a plan that shards them, each process has
+transformers' own tensor-parallel plans replicate the recurrent heads. Under a plan that shards them, each process has
 an equal run of them, in the order of the ranks. The tensor-parallel axis is the innermost one of the device mesh.
 """
 

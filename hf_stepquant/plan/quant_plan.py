@@ -47,7 +47,7 @@ def read_bases(
 ) -> dict[int, Tensor]:
     layers = list(json.loads(metadata.get("basis_layers", "[]")))
     if len(set(layers)) < len(layers) or not set(layers) <= set(shape.layers):
-        raise ValueError("basis_layers must name delta-rule layers, each once")
+        raise ValueError("basis_layers must name recurrent layers, each once")
     bases = {index: get_tensor(f"layers.{index}.basis") for index in layers}
     if any(matrices.dtype != torch.float16 for matrices in bases.values()):
         raise ValueError("a basis must be FP16")
@@ -85,7 +85,7 @@ class QuantPlan:
         calibration: Mapping[str, Any] | None = None,
         profile: Tensor | None = None,
     ) -> "QuantPlan":
-        """A plan from `[delta-rule layers, value heads, key dim]` widths and impacts, and the bases of some layers."""
+        """A plan from `[recurrent layers, value heads, key dim]` widths and impacts, and the bases of some layers."""
         bases = {index: matrices.half() for index, matrices in (basis or {}).items()}  # As a file holds them.
         options: dict[str, Any] = {"method": method, "window": window, "update_bits": update_bits}
         impacts = [None] * len(bits) if impact is None else impact
@@ -99,7 +99,7 @@ class QuantPlan:
 
     @property
     def layers(self) -> Mapping[int, LayerPlan]:
-        """The delta-rule layers, by their index in the model."""
+        """The recurrent layers, by their index in the model."""
         return MappingProxyType({index: LayerPlan(layout) for index, layout in self._layouts.items()})
 
     @property

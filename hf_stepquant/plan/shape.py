@@ -14,7 +14,7 @@ MAX_ROWS = 2**23
 
 @dataclasses.dataclass(frozen=True)
 class StateShape:
-    """A model family, the indices of its delta-rule layers, and the geometry that they share."""
+    """A model family, the indices of its recurrent layers, and the geometry that they share."""
 
     model_type: str
     layers: tuple[int, ...]
@@ -27,7 +27,7 @@ class StateShape:
             raise ValueError(f"layer indices must be whole numbers in rising order, not {self.layers}")
 
     def __str__(self) -> str:
-        return f"{self.model_type} with delta-rule layers {list(self.layers)}, each {self.geometry}"
+        return f"{self.model_type} with recurrent layers {list(self.layers)}, each {self.geometry}"
 
     @property
     def rows(self) -> int:

@@ -19,7 +19,7 @@ class Token(NamedTuple):
     Attributes:
         query, key: `[T, Hk or Hv, K]`.
         value: `[T, Hv, V]`.
-        log_decay: `[T, Hv]` for GDN, `[T, Hv, K]` for KDA.
+        log_decay: `[T, Hv]` for GDN and Mamba2, `[T, Hv, K]` for KDA.
         beta: `[T, Hv]`.
     """
 

@@ -186,7 +186,7 @@ def build_layout(
     if type(update_bits) is not int or update_bits not in UPDATE_BITS:
         raise ValueError(f"a pending update has {' or '.join(map(str, UPDATE_BITS))} bits, not {update_bits!r}")
     if basis is not None and (geometry.row_gate or method != "readout"):
-        raise ValueError("only the readout method takes a basis, and only for GDN")
+        raise ValueError("only the readout method takes a basis, and not for KDA")
     bits = bits.to("cpu", torch.int64)
 
     groups = (bits != PIVOT).any(1).long()

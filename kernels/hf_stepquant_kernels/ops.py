@@ -3,7 +3,7 @@
 `pages` is uint8 `[pages, page_nbytes or more]`, with any stride between pages, and changes in place. `requests` picks
 pages from it and says which tokens are whose. By default request n has page n. `backend` is a name that
 `choose_backend` returned. With `unit_keys`, queries and keys are first brought to unit length. Queries are scaled by
-`K^-0.5` either way. Outputs are `[T, Hv, V]`, in the query's dtype.
+the geometry's `query_scale` either way. Outputs are `[T, Hv, V]`, in the query's dtype.
 """
 
 from collections.abc import Callable

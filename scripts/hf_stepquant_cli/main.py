@@ -54,7 +54,7 @@ def _print_version(asked: bool) -> None:
 def main(
     version: Annotated[bool, Option("--version", callback=_print_version, is_eager=True, help="Print it.")] = False,
 ) -> None:
-    """Bit-packed recurrent state for delta-rule language models."""
+    """Bit-packed recurrent state for hybrid language models."""
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""What vLLM's delta-rule layers need in order to keep a packed state, whatever their family."""
+"""What vLLM's recurrent layers need in order to keep a packed state, whatever their family."""
 
 import dataclasses
 from typing import Any, ClassVar

@@ -95,7 +95,7 @@ def test_random_signs_estimate_each_rows_exact_effect_on_later_outputs(model):
         signs = torch.kron(signs, torch.tensor([[1.0, 1], [1, -1]]))
     for trace, weights in zip(traces, adjoint.row_weights(traces, signs), strict=True):
         query, transition = queries_and_transitions(trace)
-        power = trace.output.square().mean(-1)[..., None, None]
+        power = trace.size.square()[..., None]
         gram, total = 0, 0
         for t in reversed(range(64)):
             gram = transition[t].mT @ (gram + query[t] @ query[t].mT / (power[t] + 1e-6)) @ transition[t]

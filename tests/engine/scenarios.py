@@ -41,7 +41,7 @@ class Engine:
             state = self.exact[slot, None]
             for turn in range(length if slot != PADDING else 0):
                 one = self.gates.applied(Token(*(x[first + turn, None] for x in token)))
-                expected[first + turn], state, _ = step_dense(state, one, True, None)
+                expected[first + turn], state, _ = step_dense(state, one, True, self.plan.layout(0))
                 if turn + 1 == kept:
                     self.exact[slot] = state[0]
 

@@ -8,6 +8,7 @@ from hf_stepquant.benchmark.dense import dense_step
 from hf_stepquant.model.families import stock_step
 from hf_stepquant.plan import StateShape
 from hf_stepquant_kernels import PIVOT, WIDTHS, Geometry
+from hf_stepquant_kernels.geometry import GATES
 from hf_stepquant_kernels.layout import widths_of
 from hf_stepquant_kernels.selftest import (
     FP32_TOLERANCE,
@@ -25,7 +26,7 @@ from ..helpers import FAMILY, TRITON, TRITON_ON_GPU, device_of
 compiled = pytest.mark.parametrize("backend", ["cpu", TRITON])
 natively = pytest.mark.parametrize("backend", ["cpu", TRITON_ON_GPU])
 every_backend = pytest.mark.parametrize("backend", ["reference", "cpu", TRITON])
-both_gates = pytest.mark.parametrize("gate", ["gdn", "kda"])
+every_gate = pytest.mark.parametrize("gate", GATES)
 both_methods = pytest.mark.parametrize("method", kernels.METHODS)
 
 
@@ -34,7 +35,7 @@ def check(backend, *arguments, **options):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "triton"])
-@both_gates
+@every_gate
 @pytest.mark.parametrize(("method", "width"), [(m, w) for m in kernels.METHODS for w in widths_of(m)])
 def test_each_width(backend, gate, method, width):
     geometry = Geometry(gate, 1, 1, 128 if backend == "cpu" or torch.cuda.is_available() else 32, 128)
@@ -42,16 +43,20 @@ def test_each_width(backend, gate, method, width):
 
 
 @natively
-@both_gates
+@every_gate
 @both_methods
-@pytest.mark.parametrize("sizes", [(6, 2, 12, 20), (5, 5, 33, 70), (2, 1, 96, 192), (1, 1, 128, 128)], ids=str)
+@pytest.mark.parametrize(
+    "sizes",
+    [(6, 2, 12, 20), (5, 5, 33, 70), (2, 1, 96, 192), (1, 1, 128, 128), (4, 1, 128, 64), (2, 2, 64, 80)],
+    ids=str,
+)
 def test_mixed_widths_shared_keys_and_odd_sizes(backend, gate, method, sizes):
     geometry = Geometry(gate, *sizes)
     check(backend, geometry, make_layout(geometry, method), batch=2 if sizes[2] < 20 else 1)
 
 
 @natively
-@both_gates
+@every_gate
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_half_precision_models(backend, gate, dtype):
     geometry = Geometry(gate, 2, 1, 32, 48)
@@ -60,7 +65,7 @@ def test_half_precision_models(backend, gate, dtype):
 
 
 @compiled
-@both_gates
+@every_gate
 @pytest.mark.parametrize("window", [1, 2])
 @pytest.mark.parametrize(("log_decay", "beta"), [(-1e-4, 1e-3), (-0.5, 0.0), (-20.0, 1.0)])
 def test_quiet_and_forgetful_heads(backend, gate, window, log_decay, beta):
@@ -75,7 +80,7 @@ def test_quiet_and_forgetful_heads(backend, gate, window, log_decay, beta):
 
 
 @compiled
-@both_gates
+@every_gate
 def test_keys_as_they_come(backend, gate):
     geometry = Geometry(gate, 2, 1, 16, 64)
     check(backend, geometry, make_layout(geometry, "readout", window=2), unit_keys=False)
@@ -91,7 +96,7 @@ def test_the_largest_heads_and_long_windows(backend, gate, method, window):
 
 
 @natively
-@both_gates
+@every_gate
 @pytest.mark.parametrize("sizes", [(2, 1, 12, 20), (1, 1, 32, 64)], ids=str)
 def test_updates_that_wait_in_fp16(backend, gate, sizes):
     geometry = Geometry(gate, *sizes)
@@ -170,7 +175,7 @@ def run(backend, layout, state, tokens):
 
 
 @every_backend
-@both_gates
+@every_gate
 @both_methods
 @pytest.mark.parametrize(("field", "poison"), [("value", torch.nan), ("value", torch.inf), ("key", torch.nan)])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -189,7 +194,7 @@ def test_a_nan_stays_a_nan_and_stays_in_its_request(backend, gate, method, field
 
 
 @every_backend
-@both_gates
+@every_gate
 @both_methods
 def test_a_zero_state_stays_zero(backend, gate, method):
     geometry = Geometry(gate, 2, 2, 12, 40)
@@ -213,7 +218,7 @@ def test_scales_keep_their_precision_at_extreme_magnitudes(backend, method, magn
 
 
 @natively
-@both_gates
+@every_gate
 @both_methods
 def test_a_long_run_ends_as_near_the_exact_state_as_the_reference(backend, gate, method):
     geometry = Geometry(gate, 4, 2, 32, 32)
@@ -225,24 +230,24 @@ def test_a_long_run_ends_as_near_the_exact_state_as_the_reference(backend, gate,
 
 
 @compiled
-@both_gates
+@every_gate
 def test_the_dense_baseline_equals_the_step_of_transformers(backend, gate):
     geometry, device = Geometry(gate, 4, 2, 24, 64), device_of(backend)
     expected_state, token = make_state(geometry), make_token(geometry)
     state = expected_state.to(device, copy=True)
     expected = stock_step(StateShape(FAMILY[gate], (0,), geometry))(expected_state, token)
-    assert relative_error(dense_step(state, moved(token, device), backend), expected) < FP32_TOLERANCE
+    assert relative_error(dense_step(state, moved(token, device), backend, geometry.erases), expected) < FP32_TOLERANCE
     assert relative_error(state, expected_state) < FP32_TOLERANCE
 
 
 @compiled
-@both_gates
+@every_gate
 def test_the_bf16_baseline_rounds_only_its_new_state(backend, gate):
     geometry, device = Geometry(gate, 4, 2, 24, 64), device_of(backend)
     state, token = make_state(geometry).bfloat16().to(device), make_token(geometry)
     expected_state = state.cpu().float()
     expected = stock_step(StateShape(FAMILY[gate], (0,), geometry))(expected_state, token)
-    assert relative_error(dense_step(state, moved(token, device), backend), expected) < FP32_TOLERANCE
+    assert relative_error(dense_step(state, moved(token, device), backend, geometry.erases), expected) < FP32_TOLERANCE
     # The CPU rounds to the nearest, and Triton's interpreter truncates.
     torch.testing.assert_close(
         state.cpu().float(), expected_state, rtol=2**-8 if backend == "cpu" else 2**-7, atol=1e-6

@@ -12,6 +12,7 @@ from gpu_checks.pool import check_drafts, check_pool
 from hf_stepquant.model.families import stock_step
 from hf_stepquant.plan import StateShape
 from hf_stepquant_kernels import Geometry, Requests, Token
+from hf_stepquant_kernels.geometry import GATES
 from hf_stepquant_kernels.selftest import (
     FP32_TOLERANCE,
     compare_rounding,
@@ -26,12 +27,12 @@ from hf_stepquant_kernels.selftest import (
 from ..helpers import FAMILY, TRITON, TRITON_ON_GPU, device_of
 
 every_backend = pytest.mark.parametrize("backend", ["reference", "cpu", TRITON])
-both_gates = pytest.mark.parametrize("gate", ["gdn", "kda"])
+every_gate = pytest.mark.parametrize("gate", GATES)
 both_methods = pytest.mark.parametrize("method", kernels.METHODS)
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu", TRITON_ON_GPU])
-@both_gates
+@every_gate
 @both_methods
 @pytest.mark.parametrize("check", [check_pool, check_drafts])
 def test_pool_calls_equal_plain_steps(backend, gate, method, check):
@@ -94,7 +95,7 @@ def test_a_page_of_rubbish_stays_within_its_bytes(seed, gate):
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
-@both_gates
+@every_gate
 @both_methods
 @pytest.mark.parametrize("sizes", [(4, 2, 12, 20), (2, 1, 128, 128)], ids=str)
 def test_a_prompt_runs_in_fp32_and_is_rounded_once(backend, gate, method, sizes):

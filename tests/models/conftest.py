@@ -6,13 +6,13 @@ from ..helpers import mixed_plan
 from .tiny import tiny_model
 
 
-@pytest.fixture(params=["qwen3_next", "kimi_linear"])
+@pytest.fixture(params=["qwen3_next", "kimi_linear", "nemotron_h"])
 def model(request):
     return tiny_model(request.param)
 
 
 @pytest.fixture(params=["readout", "paper"])
 def planned(model, request):
-    """Both gate kinds with both methods. The readout plan has a window of 3."""
+    """Every rule with both methods. The readout plan has a window of 3."""
     sq.attach(model, mixed_plan(model, request.param))
     return model

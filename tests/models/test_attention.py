@@ -14,7 +14,7 @@ from hf_stepquant_kernels.selftest import relative_error
 from ..helpers import HQQ, forward, generate, held_nbytes, mixed_plan, stepwise_logits
 from .tiny import FAMILIES, random_ids, tiny_model
 
-UNSERVED = {"qwen4", "qwen4_moe", "qwen4_exp", "lara_mini", "glm5_next"}
+UNSERVED = {"qwen4", "qwen4_moe", "qwen4_exp", "lara_mini", "glm5_next", "mamba2"}
 # 8-bit keys and values move these logits by under 1%, and another row's keys by over 30%.
 CLOSE = 0.03
 
@@ -33,7 +33,7 @@ def new_cache(model, attention=HQQ):
 def test_each_family_follows_its_dense_attention_or_is_refused_by_layer(family):
     model, token_ids = tiny_model(family), random_ids(length=20)
     if family in UNSERVED:
-        with pytest.raises(ValueError, match=r"cannot serve layer 1, a \w+Layer"):
+        with pytest.raises(ValueError, match=r"cannot serve layer 1, a \w+Layer|has no attention"):
             new_cache(model)
         return
     dense, fine, coarse = (

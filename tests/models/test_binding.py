@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, DynamicCache, GenerationConfig
 import hf_stepquant as sq
 from hf_stepquant.hooks import generation
 from hf_stepquant.model.calling import cache_argument
-from hf_stepquant.model.rules import GDN
+from hf_stepquant.model.rules.delta import GDN
 
 from ..helpers import ASSETS, ROOT, generate, mixed_plan, run_python
 from .tiny import random_ids, tiny_model

@@ -9,10 +9,9 @@ from transformers import DynamicCache, PreTrainedTokenizerFast, TextIteratorStre
 
 import hf_stepquant as sq
 from hf_stepquant.model.calling import cache_argument
-from hf_stepquant_kernels import round_trip
 from hf_stepquant_kernels.selftest import relative_error
 
-from ..helpers import forward, generate, mixed_plan, pages_of, stepwise_logits
+from ..helpers import forward, generate, mixed_plan, pages_of, rounded_like, stepwise_logits
 from .tiny import COMMON, random_ids
 
 each_phase = pytest.mark.parametrize("tokens", [4, 5, 6])
@@ -97,7 +96,7 @@ def test_a_second_turn_of_many_tokens_continues_from_the_packed_state(planned, t
         stock.layers[index].recurrent_states[0].copy_(cache.dense_state(index))
     both = torch.cat([first.sequences, random_ids(length=4)], dim=1)
     generate(planned, both, 1, cache=cache), generate(planned, both, 1, cache=stock)
-    expected = round_trip(stock.layers[0].recurrent_states[0], cache.layers[0].state.layout)
+    expected = rounded_like(cache.layers[0].state, stock.layers[0].recurrent_states[0])
     assert relative_error(cache.dense_state(0), expected) < 2e-3  # A few codes differ by a level.
 
 

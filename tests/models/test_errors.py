@@ -58,7 +58,7 @@ def test_a_model_with_no_delta_rule_layer(model, make_config):
         lambda: sq.StepQuantRecurrentCache(other.config),
         lambda: generate(other, random_ids()),
     ):
-        with pytest.raises(ValueError, match=r"no delta-rule layer.*Use another cache"):
+        with pytest.raises(ValueError, match=r"no delta-rule or Mamba2 layer.*Use another cache"):
             call()
     assert other.config.to_dict() == before
 
@@ -220,7 +220,7 @@ def test_a_mamba_hybrid_keeps_its_own_state():
     mamba = {"mamba_n_heads": 2, "mamba_d_state": 4, "mamba_chunk_size": 8, "attn_layer_indices": [1]}
     config = AutoConfig.for_model("bamba", vocab_size=96, num_hidden_layers=2, **sizes, **mamba)
     other = AutoModelForCausalLM.from_config(config)
-    with pytest.raises(ValueError, match="no delta-rule layer"):
+    with pytest.raises(ValueError, match="no delta-rule or Mamba2 layer"):
         generate(other, random_ids())
     _, cache = generate(other, random_ids(), cache_implementation="dynamic")
     assert type(cache.layers[0].recurrent_states[0]) is torch.Tensor

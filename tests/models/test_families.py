@@ -38,7 +38,7 @@ class FamilyTester:
         # The first layer's inputs don't depend on any state. Ten roundings to 8 bits come to about 2%.
         assert relative_error(cache.dense_state(0), stock.layers[0].recurrent_states[0]) < 0.04
         assert torch.equal(cache.layers[0].conv_states[0], stock.layers[0].conv_states[0])
-        assert type(cache.layers[1]) is type(stock.layers[1])
+        assert type(cache.layers[1]) is type(stock.layers[1]) or 1 in cache.plan.layers
 
     def test_generate_equals_decoding_by_hand(self, planned):
         output, cache = generate(planned, random_ids(length=6))
@@ -119,6 +119,30 @@ class TestBailingHybrid(FamilyTester):
 
 class TestGlm5Next(FamilyTester):
     family = "glm5_next"
+
+
+class TestNemotronH(FamilyTester):
+    family = "nemotron_h"
+
+
+class TestGranite(FamilyTester):
+    family = "granitemoehybrid"
+
+
+class TestBamba(FamilyTester):
+    family = "bamba"
+
+
+class TestFalconH1(FamilyTester):
+    family = "falcon_h1"
+
+
+class TestZamba2(FamilyTester):
+    family = "zamba2"
+
+
+class TestMamba2(FamilyTester):
+    family = "mamba2"
 
 
 def test_every_supported_family_has_a_tester():

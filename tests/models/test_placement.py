@@ -15,7 +15,7 @@ def test_a_model_offloaded_to_disk(planned, tmp_path, first):
     planned.save_pretrained(tmp_path / "model")
     device_map = {f"model.{name}": "cpu" for name, _ in planned.model.named_children() if name != "layers"}
     device_map |= {"model.embed_tokens": first, "model.layers.0": "disk", "model.layers.1": "disk"}
-    device_map |= {"model.layers.2": "cpu", "lm_head": "cpu"}
+    device_map |= {"lm_head": "cpu", **{f"model.layers.{i}": "cpu" for i in range(2, len(planned.model.layers))}}
     offloaded = AutoModelForCausalLM.from_pretrained(tmp_path / "model", device_map=device_map, offload_folder=tmp_path)
     assert next(offloaded.model.layers[0].parameters()).is_meta
 

@@ -4,9 +4,8 @@ import pytest
 import torch
 
 import hf_stepquant as sq
-from hf_stepquant_kernels import round_trip
 
-from ..helpers import forward, generate, mixed_plan
+from ..helpers import forward, generate, mixed_plan, rounded_like
 from .tiny import random_ids
 
 
@@ -42,10 +41,11 @@ def test_replacing_a_state_keeps_the_address_that_a_cuda_graph_holds(model, cach
     pages, other = state_of(cache).pages, generate(model, random_ids(3), 1)[1]
     cache.update_recurrent_state(other.dense_state(0) if dense else state_of(other), 0)
     assert state_of(cache).pages is pages
-    expected = round_trip(other.dense_state(0), state_of(cache).layout) if dense else other.dense_state(0)
+    expected = rounded_like(state_of(cache), other.dense_state(0)) if dense else other.dense_state(0)
     assert (cache.dense_state(0) - expected).norm() < 2e-3 * expected.norm()  # A few codes differ by a level.
 
 
+@pytest.mark.parametrize("model", ["qwen3_next", "kimi_linear"], indirect=True)  # A stock Mamba2 layer would use them.
 def test_a_first_prompt_starts_from_zero_whatever_the_pages_hold(model, cache):
     token_ids, (used, new) = random_ids(3), (sq.StepQuantRecurrentCache(model.config) for _ in range(2))
     used.update_recurrent_state(state_of(cache), 0)

@@ -6,6 +6,8 @@ import pytest
 import torch
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from hf_stepquant.model.families import RULES
+
 LINEAR, FULL = "linear_attention", "full_attention"
 COMMON = {
     "vocab_size": 96,
@@ -63,6 +65,8 @@ KDA = {
     "mlp_layer_types": ["dense"] * 3,
 }
 GLM_INDEXER = {"index_topk": 256, "index_kpool": 4, "index_head_dim": 16, "index_n_heads": 2}
+MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 32, "mamba_n_groups": 1, "mamba_chunk_size": 16}
+SCAN = {"layer_types": None, "chunk_size": 16}  # These families work their layers' types out.
 FAMILIES = {
     "qwen3_next": {**gdn(), **EXPERTS},
     "qwen3_5": QWEN3_5,
@@ -81,6 +85,17 @@ FAMILIES = {
     "kimi_linear": KDA,
     "bailing_hybrid": {**KDA, "head_dim": 40, "first_k_dense_replace": 3},
     "glm5_next": {**KDA, **GLM_INDEXER, "q_lora_rank": 16, "qk_rope_head_dim": 0, "hc_mult": 2},
+    "nemotron_h": {
+        **SCAN,
+        "num_hidden_layers": None,
+        "layers_block_type": [LINEAR, FULL, LINEAR, "mlp"],
+        **{"mamba_num_heads": 4, "mamba_head_dim": 48, "ssm_state_size": 32, "n_groups": 2, "head_dim": 16},
+    },
+    "granitemoehybrid": {**MAMBA, "num_local_experts": 0, "shared_intermediate_size": 32},
+    "bamba": {**MAMBA, "layer_types": None, "attn_layer_indices": [1]},
+    "falcon_h1": {**MAMBA, "layer_types": None, "num_hidden_layers": 2, "mamba_d_ssm": 64},
+    "zamba2": {**SCAN, "layers_block_type": [LINEAR, "hybrid", LINEAR], "n_mamba_heads": 4, "mamba_d_state": 32},
+    "mamba2": {**SCAN, "num_hidden_layers": 2, "num_heads": 4, "head_dim": 16, "state_size": 32, "n_groups": 1},
 }
 VISION = {
     "depth": 1,
@@ -97,6 +112,7 @@ def tiny_model(family, multimodal=False, **overrides):
         pytest.skip(f"this version of transformers has no {family}")
     torch.manual_seed(0)
     text = copy.deepcopy({**COMMON, **FAMILIES[family], **overrides})
+    text = {name: value for name, value in text.items() if value is not None or "layer" not in name}
     if multimodal or family == "glm5_next":  # It has no text-only class.
         vision = {**VISION, "projection_intermediate_size" if family == "glm5_next" else "num_position_embeddings": 16}
         config = AutoConfig.for_model(family, text_config=text, vision_config=vision)
@@ -106,9 +122,9 @@ def tiny_model(family, multimodal=False, **overrides):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **text))
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):
-            parameter.data.zero_()
+            parameter.data.fill_(0 if RULES[family].gate != "mamba2" else -3)
         elif name.endswith("dt_bias"):
-            parameter.data.fill_(-5)
+            parameter.data.fill_(-5 if RULES[family].gate != "mamba2" else -1)
     model.generation_config.eos_token_id, model.generation_config.pad_token_id = None, 0
     return model.eval()
 

@@ -37,7 +37,7 @@ from hf_stepquant_vllm.model import PackedModel
 from hf_stepquant_vllm.qwen import PackedQwenLayer
 
 HIDDEN = 64
-CACHE_GROUPS = 3  # as in a model with three delta-rule layers to each attention layer
+CACHE_GROUPS = 3  # as in a model with three recurrent layers to each attention layer
 
 
 def _cuda_convolution():

@@ -25,7 +25,7 @@ from .fp8_attention import use_fp8_attention
 
 
 def states(llm):
-    """The dtype of each delta-rule layer's second state, in each process."""
+    """The dtype of each recurrent layer's second state, in each process."""
 
     def look(worker):
         layers = worker.vllm_config.compilation_config.static_forward_context.values()

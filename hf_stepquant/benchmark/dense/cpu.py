@@ -77,7 +77,8 @@ def _step_head(job: Job, work: Work, request: int, index: int, dtype: int) -> No
         key_sum, query_sum = splat(0), splat(0)
         for i in range(key_dim):
             values = _load(state + size * (i * value_dim + column), dtype)
-            key_sum += work.readers[i] * values
+            if job.sizes.erases:
+                key_sum += work.readers[i] * values
             query_sum += row(work.readers, 1)[i] * values
             prefetch(state + size * (key_dim * value_dim + (key_dim * column + i * LANES) // 2))  # the next head
         store(work.reads, column, _unpaired(key_sum) if dtype == BF16 else key_sum)
@@ -114,11 +115,11 @@ def _spec(gate: str, heads: int, key_dim: int, value_dim: int) -> Spec:
     return Spec(Geometry(gate, heads, heads, key_dim, value_dim), "paper", 1, False, False, False, 0)
 
 
-def run(state: Tensor, token: Token, output: Tensor) -> None:
+def run(state: Tensor, token: Token, output: Tensor, erases: bool) -> None:
     batch, heads, key_dim, value_dim = state.shape
     if value_dim % LANES:
         raise ValueError(f"The CPU's dense baseline needs a value dim that is a multiple of {LANES}.")
-    spec = _spec("kda" if token.log_decay.ndim == 3 else "gdn", heads, key_dim, value_dim)
+    spec = _spec("kda" if token.log_decay.ndim == 3 else "gdn" if erases else "mamba2", heads, key_dim, value_dim)
     threads, dtype = count_threads(batch * heads), BF16 if state.dtype == torch.bfloat16 else FP32
     job = Job(
         sizes_of(spec),

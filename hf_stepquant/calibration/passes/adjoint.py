@@ -20,8 +20,8 @@ def row_weights(traces: Sequence[Trace], signs: Tensor, moments: Tensor | None =
 
         λ ← Aₜᵀ (λ + ξₜ qₜ / rms(yₜ))
 
-    runs backwards in time. An RMSNorm follows each head, so only error relative to the output counts. `moments`, which
-    must be zero, receives the mean of `λ λᵀ`.
+    runs backwards in time. An RMSNorm follows each head or group, so only error relative to the output counts.
+    `moments`, which must be zero, receives the mean of `λ λᵀ`.
 
     A head whose outputs lie under the norm's epsilon comes out of it small, and the model has learned to amplify it
     later. Each head is therefore weighed as if the norm had brought its mean square to 1.
@@ -32,24 +32,24 @@ def row_weights(traces: Sequence[Trace], signs: Tensor, moments: Tensor | None =
     adjoint = signs.new_zeros(len(traces), heads, signs.shape[1], key_dim)
     total = torch.zeros_like(adjoint)
     for start in reversed(range(0, length, _BLOCK)):
-        query, key, log_decay, beta, output = (
+        query, key, log_decay, erased, size = (
             torch.stack([getattr(trace, name)[start : start + _BLOCK] for trace in traces], 1).float()[..., None, :]
-            for name in ("query", "key", "log_decay", "beta", "output")
+            for name in ("query", "key", "log_decay", "erased", "size")
         )
         query, key = (traces[0].as_used(x).repeat_interleave(heads // key_heads, dim=2) for x in (query, key))
-        query = query * (key_dim * (output.square().mean(-1, keepdim=True) + RMS_EPS)).rsqrt()
-        steps = zip(signs[start : start + _BLOCK], query, key.mT, -beta * key, log_decay.exp(), strict=True)
+        query = query * (size.square() + RMS_EPS).rsqrt() * traces[0].geometry.query_scale
+        steps = zip(signs[start : start + _BLOCK], query, key.mT, -erased * key, log_decay.exp(), strict=True)
         kept = []
-        for step, (sign, scaled_query, column, erased, decay) in enumerate(reversed(list(steps))):
+        for step, (sign, scaled_query, column, erasure, decay) in enumerate(reversed(list(steps))):
             adjoint.addcmul_(sign, scaled_query)
-            adjoint.addcmul_(adjoint @ column, erased).mul_(decay)
+            adjoint.addcmul_(adjoint @ column, erasure).mul_(decay)
             total.addcmul_(adjoint, adjoint)
             if moments is not None:
                 kept.append(adjoint[:, :, step * _DRAWS_KEPT % signs.shape[1] :][:, :, :_DRAWS_KEPT].clone())
         if moments is not None:
             vectors = torch.cat(kept, dim=2).flatten(0, 1)
             moments.flatten(0, 1).baddbmm_(vectors.mT, vectors, alpha=1 / _DRAWS_KEPT)
-    power = torch.stack([trace.output.float().square().mean(-1, keepdim=True) for trace in traces])
+    power = torch.stack([trace.size.square() for trace in traces])
     scale = length * (power / (power + RMS_EPS)).mean(1).clamp(min=1e-6)
     if moments is not None:
         moments /= scale[..., None]

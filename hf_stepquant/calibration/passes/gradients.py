@@ -1,4 +1,4 @@
-"""The gradient of a model's predictions with respect to the outputs of its delta-rule heads."""
+"""The gradient of a model's predictions with respect to the outputs of its recurrent heads."""
 
 from typing import Any
 
@@ -23,25 +23,27 @@ def head_gradients(model: Any, shape: StateShape, token_ids: Tensor, draws: Tens
     if any(weight.is_meta for weight in model.parameters()):
         raise RuntimeError("the model is offloaded, and a backward pass would hold all of its weights at once")
     outputs: list[Tensor] = []
+    sizes: list[Tensor] = []
 
     def listen(call: Call) -> tuple[Tensor, None]:
         with torch.no_grad():
             outputs.append(call.run_stock(call.token, None)[0].detach().requires_grad_())
+            sizes.append(call.size_of(outputs[-1]))
         return outputs[-1], None
 
     with evaluating(model), torch.inference_mode(False), torch.enable_grad(), listening(shape, listen):
         result = model(input_ids=token_ids[None].to(input_device(model), copy=True), use_cache=False)
         if getattr(result, "logits", None) is None or len(outputs) != len(shape.layers):
-            raise RuntimeError("the model does not predict tokens through all of its delta-rule layers")
+            raise RuntimeError("the model does not predict tokens through all of its recurrent layers")
         log_probs = result.logits[0].float().log_softmax(-1)
         labels = (log_probs.detach().exp().cumsum(-1)[:, :-1] < draws[:, None].to(log_probs)).sum(-1, keepdim=True)
         gradients = torch.autograd.grad(log_probs.gather(1, labels).sum(), outputs)
 
-    def information(output: Tensor, gradient: Tensor) -> Tensor:
-        power = output[0].detach().float().square().mean(-1)
+    def information(size: Tensor, gradient: Tensor) -> Tensor:
+        power = size[0, ..., 0].square()
         each = (gradient[0].float().square().mean(-1) * (power + RMS_EPS)).mean(0) * (power / (power + RMS_EPS)).mean(0)
         return (
             each if head_share(len(each), shape.geometry.value_heads)[1] == 1 else gather_heads(each, 0, model)
         ).cpu()
 
-    return torch.stack(list(map(information, outputs, gradients)))
+    return torch.stack(list(map(information, sizes, gradients)))

@@ -45,7 +45,7 @@ class Prefills:
 
     def run(self, sample: int, visit: Callable[[Trace], None], *, states: bool) -> None:
         def visit_if_finite(trace: Trace) -> None:
-            if not trace.output.isfinite().all():
+            if not trace.size.isfinite().all():
                 raise ValueError(
                     f"Layer {self.shape.layers[trace.layer]} gave NaN or infinite values on the calibration data. "
                     "Check the model's weights, or load it in BF16 or FP32."
@@ -86,6 +86,6 @@ class RowErrors:
 
     def add(self, trace: Trace) -> None:
         for position, width in enumerate(self._widths if trace.states else ()):
-            layout = self._layout(trace.layer, width).to(trace.output.device)
+            layout = self._layout(trace.layer, width).to(trace.size.device)
             errors = sum((round_trip(state, layout) - state)[0].square().mean(-1) for state in trace.states)
             self._mine[trace.layer, ..., position] += torch.as_tensor(errors).cpu()

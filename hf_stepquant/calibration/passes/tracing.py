@@ -1,4 +1,4 @@
-"""Watching the delta-rule layers of a model while it reads a prompt."""
+"""Watching the recurrent layers of a model while it reads a prompt."""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hf_stepquant_kernels import Token, normalize
+from hf_stepquant_kernels import Geometry, Token, normalize
 
 from ...layers.intercept import listening
 from ...model.calling import evaluating, input_device
@@ -20,12 +20,13 @@ class Trace(NamedTuple):
     """What one layer saw of one sequence of T tokens, on the layer's device.
 
     Attributes:
-        layer: The layer's position among the delta-rule layers.
+        layer: The layer's position among the recurrent layers.
         query, key: `[T, Hk, K]`, as the layer passed them.
         log_decay: `[T, Hv, 1 or K]`.
         beta: `[T, Hv, 1]`.
-        output: `[T, Hv, V]`.
+        size: `[T, Hv, 1]`, the size that an error in the output is relative to.
         states: The unquantised `[1, Hv, K, V]` state after each stop.
+        geometry: Says what the rule does with these.
         normalized: Whether the recurrence brought the query and the key to unit length.
     """
 
@@ -34,9 +35,15 @@ class Trace(NamedTuple):
     key: Tensor
     log_decay: Tensor
     beta: Tensor
-    output: Tensor
+    size: Tensor
     states: list[Tensor]
+    geometry: Geometry
     normalized: bool = True
+
+    @property
+    def erased(self) -> Tensor:
+        """The share of what the state holds for a unit key that each update takes away."""
+        return self.beta.float() * self.geometry.erases
 
     def as_used(self, x: Tensor) -> Tensor:
         """Queries or keys in FP32, as the recurrence used them."""
@@ -57,23 +64,25 @@ def trace_layers(
             outputs.append(output)
             if end in stops:
                 states.append(state.float())
-        output = mine = torch.cat(outputs, dim=1)
-        query, key, value, log_decay, beta = call.token
+        output = torch.cat(outputs, dim=1)
+        (query, key, value, log_decay, beta), size = call.token, call.size_of(output)
         if head_share(value.shape[2], shape.geometry.value_heads)[1] > 1:
-            tensors = query, key, log_decay, beta, output
-            query, key, log_decay, beta, output = (gather_heads(x, 2, model) for x in tensors)
+            tensors = query, key, log_decay, beta, size
+            query, key, log_decay, beta, size = (gather_heads(x, 2, model) for x in tensors)
             states = [gather_heads(state, 1, model) for state in states]
         repeats = key.shape[2] // shape.geometry.key_heads  # Some versions of transformers repeat q and k first.
         query, key = query[0, :, ::repeats], key[0, :, ::repeats]
         log_decay = log_decay[0].reshape(*log_decay.shape[1:3], -1)
-        visit(Trace(visited, query, key, log_decay, beta[0, ..., None], output[0], states, call.unit_keys))
+        visit(
+            Trace(visited, query, key, log_decay, beta[0, ..., None], size[0], states, shape.geometry, call.unit_keys)
+        )
         visited += 1
-        return mine, None
+        return output, None
 
     with evaluating(model), listening(shape, listen):
         model.base_model(input_ids=token_ids[None].to(input_device(model)), use_cache=False)
     if visited != len(shape.layers):
         raise RuntimeError(
-            f"Only {visited} of the model's {len(shape.layers)} delta-rule layers called transformers' own recurrence. "
+            f"Only {visited} of the model's {len(shape.layers)} recurrent layers called transformers' own recurrence. "
             "Load the model without remote code, and without a kernel that replaces whole layers."
         )

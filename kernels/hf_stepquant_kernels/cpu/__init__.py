@@ -42,7 +42,9 @@ def _run(
 ) -> None:
     layout, requests, spec = pool.layout, pool.requests, pool.layout.spec
     slots, starts, accepted = [x if x is None else x.long() for x in (requests.slots, requests.starts, accepted)]
-    span = spec.sharers if operation in (DECODE, COMMIT) else 1
+    # Heads that share a key can go to different threads only if none of them writes that key twice.
+    is_one_step = tokens == pool.size and starts is None and requests.fresh is None
+    span = spec.sharers if operation in (DECODE, COMMIT) and not is_one_step else 1
     threads = count_threads(pool.size * spec.geometry.value_heads // span)
     tables = layout.rows.data_ptr(), layout.levels.data_ptr(), layout.heads.data_ptr(), address(layout.basis)
     pages = pool.pages.data_ptr(), pool.pages.stride(0), pool.pages.shape[0]

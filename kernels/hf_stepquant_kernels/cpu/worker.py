@@ -82,18 +82,21 @@ def _verify(job: Job, work: Work, head: Head, after: Head, request: int, index: 
 
 
 @merged
-def _step_group(job: Job, work: Work, page: int, after: Head, request: int, owner: int, fresh: bool) -> None:
-    """Decode or commit, for heads that share their pending keys. All take one token before any takes the next."""
+def _step_group(job: Job, work: Work, page: int, after: Head, request: int, first_head: int, fresh: bool) -> None:
+    """Decode or commit, for `span` heads. Heads that share pending keys must all take one token before any takes the
+    next."""
     first, end = _tokens_of(job.batch, request)
-    for index in range(owner, owner + job.task.span if fresh else owner):
+    for index in range(first_head, first_head + job.task.span if fresh else first_head):
         clear(job.sizes, locate(job, page, index))
     for token in range(first, end):
-        for index in range(owner, owner + job.task.span):
+        for index in range(first_head, first_head + job.task.span):
             head = locate(job, page, index)
             if job.task.operation != COMMIT:
-                following = locate(job, page, index + 1) if index + 1 < owner + job.task.span else after
+                following = locate(job, page, index + 1) if index + 1 < first_head + job.task.span else after
                 _read(job, work, head, following, token, index)
-            absorb(job.sizes, job.record, head, work, _record_of(job, work, token, index), index == owner)
+            absorb(
+                job.sizes, job.record, head, work, _record_of(job, work, token, index), index % job.sizes.sharers == 0
+            )
 
 
 @inlined

@@ -104,7 +104,7 @@ def prefill(pool: Pool, token: Token, unit_keys: bool, output: Tensor) -> None:
     served = _served(pool, len(output))
     state = dense_state(served.pages, pool.layout)
     for active, index in served.turns():
-        result, state[active], _ = step_dense(state[active], _select(token, index), unit_keys, pool.layout.basis)
+        result, state[active], _ = step_dense(state[active], _select(token, index), unit_keys, pool.layout)
         output[index] = result.to(output.dtype)
     changed = served.lengths > 0
     pages = served.pages[changed]

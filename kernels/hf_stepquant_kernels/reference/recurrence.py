@@ -52,25 +52,24 @@ def _keys_of(token: Token, unit_keys: bool, basis: Tensor | None) -> tuple[Tenso
     return (query * basis[1]).sum(-2), (key * basis[1]).sum(-2), (key * basis[0]).sum(-2)
 
 
-def step_dense(state: Tensor, token: Token, unit_keys: bool, basis: Tensor | None) -> tuple[Tensor, Tensor, Update]:
-    """The recurrence on a dense state in that basis: the output, the new state, and the update in FP32."""
-    heads, key_dim = state.shape[1:3]
-    query, key, written = _keys_of(token, unit_keys, basis)
+def step_dense(state: Tensor, token: Token, unit_keys: bool, layout: Layout) -> tuple[Tensor, Tensor, Update]:
+    """The recurrence on a dense state in the layout's basis: the output, the new state, and the update in FP32."""
+    geometry, heads = layout.spec.geometry, state.shape[1]
+    query, key, written = _keys_of(token, unit_keys, layout.basis)
     query, key, written = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (query, key, written))
     decay = token.log_decay.float().exp().view(len(state), heads, -1)
     state = state * decay[..., None]
-    update = token.beta.float()[..., None] * (token.value.float() - (state * key[..., None]).sum(-2))
+    held = (state * key[..., None]).sum(-2) if geometry.erases else 0
+    update = token.beta.float()[..., None] * (token.value.float() - held)
     state += written[..., None] * update[..., None, :]
-    output = (state * query[..., None]).sum(-2) * key_dim**-0.5
+    output = (state * query[..., None]).sum(-2) * geometry.query_scale
     return output, state, Update(written, update, decay, torch.ones_like(update[..., :1]))
 
 
 def read(pages: Tensor, token: Token, unit_keys: bool, layout: Layout) -> tuple[Tensor, Update]:
     """The token's output, and its update as the page will take it."""
     spec, state = layout.spec, _held(pages, read_fit(pages, layout), layout)
-    output, _, update = step_dense(
-        state, token._replace(value=rotate(token.value.float(), spec)), unit_keys, layout.basis
-    )
+    output, _, update = step_dense(state, token._replace(value=rotate(token.value.float(), spec)), unit_keys, layout)
     if spec.window > 1:
         codes, weight = _narrow(update.update, spec)
         update = Update(update.key.half(), codes, update.decay, weight)

@@ -46,7 +46,14 @@ def _load(job: Job, buffer: Pointer, operand: Operand, token: int, index: int, f
 
 @inlined
 def _load_both(job: Job, query: Pointer, key: Pointer, token: int, index: int) -> None:
-    _load(job, query, job.operands.query, token, index, float32(1 / math.sqrt(job.sizes.key_dim)))
+    _load(
+        job,
+        query,
+        job.operands.query,
+        token,
+        index,
+        float32(1 / math.sqrt(job.sizes.key_dim) if job.sizes.erases else 1.0),
+    )
     _load(job, key, job.operands.key, token, index, float32(1))
 
 
@@ -100,7 +107,7 @@ def _change(job: Job, work: Work, first: int, head: int) -> None:
     nbytes = 4 * key_dim * key_dim
     writing = job.tables.basis + head * nbytes
     reading = writing + sizes.value_heads // sizes.sharers * nbytes
-    for place in range(0, 2 * count, _AT_ONCE):
+    for place in range(0, 2 * count if sizes.erases else count, _AT_ONCE):
         ahead = writing if place == 0 and head != held[_HEAD] else 0
         _multiply(row(work.changed, place), row(queries, place), reading, key_dim, ahead)
     for place in range(0, count, _AT_ONCE):

@@ -6,7 +6,7 @@ from ..page import rotate
 from ..runtime.job import Job
 from ..runtime.work import Work, add_scaled, dot, fill, multiply, row
 from ..simd.memory import Operand, address_in, load_as, read_operand, write
-from ..simd.vectors import LANES, compiled, exp, first_lane, inlined, load, prefetch, store
+from ..simd.vectors import LANES, compiled, exp, first_lane, inlined, load, prefetch, splat, store
 from .basis import load_keys
 
 
@@ -42,7 +42,8 @@ def finish_token(job: Job, work: Work, token: int, index: int, overlap: float) -
     read_operand(work.update, operands.value, token, index, value_dim)
     rotate(job.sizes, work.update)
     for column in range(0, value_dim, LANES):
-        store(work.update, column, beta * (load(work.update, column) - load(work.reads, column)))
+        held = load(work.reads, column) if job.sizes.erases else splat(0)
+        store(work.update, column, beta * (load(work.update, column) - held))
     add_scaled(output, overlap, work.update, value_dim)
     rotate(job.sizes, output)
     write(output, address_in(operands.output, token, index), operands.output.dtype, value_dim)

@@ -3,6 +3,8 @@
 That is `pmaddwd` on x86, which LLVM turns into `vpdpwssd` where there is one, and widening multiplies on ARM.
 """
 
+from collections.abc import Iterator
+
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -78,7 +80,14 @@ def _interleave(builder: ir.IRBuilder, upper: ir.Value, lower: ir.Value) -> ir.V
     return shuffle(builder, upper, [half + row for half in _HALVES for row in (0, LANES // 2)], lower)
 
 
-@primitive(types.none, ORIGINS, *[types.int64] * 4, _ADDRESSES, _ADDRESSES, types.int64, types.int64)
+def _variants(builder: ir.IRBuilder, width: ir.Value, erases: ir.Value) -> Iterator[tuple[int, range]]:
+    """Branch to each width, with the key and the query as readers, or with the query alone if nothing is erased."""
+    for has_key in cases(builder, erases, (0, 1)):
+        for case in cases(builder, width, CODE_WIDTHS):
+            yield case, range(1 - has_key, 2)
+
+
+@primitive(types.none, ORIGINS, *[types.int64] * 4, _ADDRESSES, _ADDRESSES, *[types.int64] * 3)
 def add_products(
     builder: ir.IRBuilder,
     origins: ir.Value,
@@ -90,14 +99,15 @@ def add_products(
     sums: ir.Value,
     column: ir.Value,
     ahead: ir.Value,
+    erases: ir.Value,
 ) -> None:
     """Multiply one block of codes, in `pairs` pairs of rows, by the key's and the query's factors. Divide by 2^width,
     and add to `sums` from `column` on, in an order that `in_column_order` undoes. Each pair also prefetches a cache
     line from `ahead` on."""
-    for case in cases(builder, width, CODE_WIDTHS):
+    for case, readers in _variants(builder, width, erases):
         totals: dict[tuple[int, int, int], ir.Value] = {}
         bits = [bit for _, bit in load_digits(builder, origins, place, case)]
-        for key in ((bit, reader, byte) for bit in bits for reader in range(2) for byte in range(2)):
+        for key in ((bit, reader, byte) for bit in bits for reader in readers for byte in range(2)):
             totals[key] = cgutils.alloca_once_value(builder, _SUMS(0))
 
         with cgutils.for_range(builder, pairs) as loop:
@@ -109,7 +119,8 @@ def add_products(
                 both = _interleave(builder, upper, lower)
                 # A half is its low byte plus 256 times its high one. While it is positive, the low byte needs no mask.
                 codes = both if case < 8 else builder.and_(both, _SHORTS(0xFF)), builder.lshr(both, _SHORTS(8))
-                for reader, address in enumerate(cgutils.unpack_tuple(builder, factors)):
+                for reader in readers:
+                    address = builder.extract_value(factors, reader)
                     pointer = builder.gep(builder.inttoptr(address, I32.as_pointer()), [loop.index])
                     pair = builder.bitcast(broadcast(builder, builder.load(pointer, align=2), LANES // 2), _SHORTS)
                     for byte in range(2):
@@ -119,7 +130,8 @@ def add_products(
                         )
             emit_prefetch(builder, builder.add(ahead, builder.shl(loop.index, I64(6))))
 
-        for reader, address in enumerate(cgutils.unpack_tuple(builder, sums)):
+        for reader in readers:
+            address = builder.extract_value(sums, reader)
             pointer = builder.inttoptr(builder.add(address, builder.shl(column, I64(2))), FLOATS.as_pointer())
             for bit in bits:
                 low, high = (builder.load(totals[bit, reader, byte]) for byte in range(2))

@@ -84,7 +84,7 @@ def _set_factors(sizes: Sizes, head: Head, work: Work, group: int) -> tuple[floa
 @for_each_width
 @inlined
 def _add_run(
-    width: int, planes: Planes, first: int, end: int, columns: tuple[int, int], ahead: int, work: Work
+    width: int, planes: Planes, first: int, end: int, columns: tuple[int, int], ahead: int, erases: int, work: Work
 ) -> None:
     """Add one width's rows to `work.reads`, two at a time. An odd run takes in the row before it, at a factor of 0."""
     by_key, by_query = _factors_at(work, 0), _factors_at(work, 1)
@@ -95,7 +95,7 @@ def _add_run(
     sums = address_of(work.reads), address_of(row(work.reads, 1))
     for column in range(columns[0], columns[1], LANES):
         place = first * planes.bit_nbytes + (column >> 3)
-        add_products(planes.origins, place, planes.bit_nbytes, width, pairs, factors, sums, column, ahead)
+        add_products(planes.origins, place, planes.bit_nbytes, width, pairs, factors, sums, column, ahead, erases)
         ahead += 64 * pairs
 
 
@@ -113,7 +113,7 @@ def _read_codes(sizes: Sizes, head: Head, following: Head, work: Work) -> None:
             if first < end:
                 # Going down columns defeats the processor's own prefetcher, so fetch the following head, in order.
                 ahead = scales_of(following) + first * span + columns[0] * sizes.key_dim
-                _add_run(STORED_WIDTHS[run], (planes, first, end, columns, ahead, work))
+                _add_run(STORED_WIDTHS[run], (planes, first, end, columns, ahead, sizes.erases, work))
         for column in range(columns[0], columns[1], LANES):
             key_sum = in_column_order(load(work.reads, column))
             query_sum = in_column_order(load(row(work.reads, 1), column))

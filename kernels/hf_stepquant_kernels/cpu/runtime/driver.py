@@ -21,7 +21,7 @@ import numba
 import torch
 from numba.core import event
 
-from .job import COMMON_SIZES, Job, any_job_at, common_job_at, flattened
+from .job import VARIANTS, Job, any_job_at, flattened
 
 logger = logging.getLogger("hf_stepquant")
 
@@ -95,8 +95,7 @@ def count_threads(items: int) -> int:
 
 def launch(run_shares: Any, job: Job) -> None:
     """Call the compiled `run_shares(first thread, end thread, job)` for each of the job's threads."""
-    common = job.sizes.key_dim == COMMON_SIZES["key_dim"] and job.sizes.value_dim == COMMON_SIZES["value_dim"]
-    variant, job_at = ("common", common_job_at) if common else ("any", any_job_at)
+    variant, job_at = VARIANTS.get((job.sizes.key_dim, job.sizes.value_dim, job.sizes.erases), ("any", any_job_at))
     launch_with(run_shares, variant, job_at, job.task.threads, flattened(job))
 
 

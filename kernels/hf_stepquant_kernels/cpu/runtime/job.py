@@ -27,6 +27,7 @@ class Sizes(NamedTuple):
     decays: int
     sharers: int
     row_gate: int
+    erases: int
     readout: int
     rotated: int
     fp32_scales: int
@@ -106,6 +107,7 @@ def sizes_of(spec: Spec) -> Sizes:
         decays=spec.decays,
         sharers=spec.sharers,
         row_gate=spec.row_gate,
+        erases=geometry.erases,
         readout=spec.readout,
         rotated=spec.rotated,
         fp32_scales=spec.fp32_scales,
@@ -127,6 +129,11 @@ def flattened(job: Job) -> tuple[int, ...]:
     return sum((*job[:-1], *job.operands), ())
 
 
-# Nearly every published model has heads of 128×128. Kernels that are compiled for that size are a third faster.
-COMMON_SIZES = {"key_dim": 128, "value_dim": 128, "bit_nbytes": 16, "word_nbytes": 4}
-common_job_at, any_job_at = (viewer(integers_view(Job, constants)) for constants in (COMMON_SIZES, {}))
+# Nearly every published model has one of these shapes. Kernels that are compiled for one shape are a third faster.
+_COMMON = {
+    "delta": {"key_dim": 128, "value_dim": 128, "erases": 1, "bit_nbytes": 16, "word_nbytes": 4},
+    "mamba2": {"key_dim": 128, "value_dim": 64, "erases": 0, "bit_nbytes": 8, "word_nbytes": 4},
+}
+any_job_at = viewer(integers_view(Job, {}))
+# By key dim, value dim and `erases`: a name for the compiled code, and its view of a job.
+VARIANTS = {(*sizes.values(),)[:3]: (name, viewer(integers_view(Job, sizes))) for name, sizes in _COMMON.items()}

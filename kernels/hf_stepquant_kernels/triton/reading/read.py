@@ -107,6 +107,8 @@ def begin_token(
         b_key *= tl.rsqrt(tl.sum(b_key * b_key) + NORM_EPS)
         b_written = b_key
     overlap = tl.sum(b_query * b_written)
+    if not F.ERASES:  # The key reads nothing. With the query in its place, the compiler drops the work for it.
+        b_key = b_query
     b_decay, beta = decay_and_beta(given, C)
     b_key, b_query = b_key * b_decay, b_query * b_decay
     b_key_read, b_query_read = _read_packed(head, scales, b_key * b_carried, b_query * b_carried, WARPS, F)
@@ -120,8 +122,9 @@ def finish_token(begun: Begun, window: Window, F: tl.constexpr) -> tuple[tl.tens
     if F.MAX_PENDING > 0 or window.weights.shape[0] > 1:
         b_by_key, b_by_query = read_window(window, begun.key, begun.query)
         b_key_read, b_query_read = b_key_read + b_by_key, b_query_read + b_by_query
-    b_update = begun.beta * ((rotate(begun.value) if F.ROTATED else begun.value) - b_key_read)
-    b_output = (b_query_read + begun.overlap * b_update) * F.K**-0.5
+    b_value = rotate(begun.value) if F.ROTATED else begun.value
+    b_update = begun.beta * (b_value - b_key_read if F.ERASES else b_value)
+    b_output = (b_query_read + begun.overlap * b_update) * (F.K**-0.5 if F.ERASES else 1.0)
     if F.ROTATED:
         b_output = rotate(b_output)
 

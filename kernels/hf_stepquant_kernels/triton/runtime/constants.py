@@ -35,6 +35,7 @@ class Format:
     BIT_NBYTES: int
     WORD_NBYTES: int
     ROW_GATE: bool
+    ERASES: bool
     READOUT: bool
     ROTATED: bool
     PIVOTS: bool
@@ -95,6 +96,7 @@ def format_of(spec: Spec, is_aligned: bool, packing: bool = False) -> Format:
         BIT_NBYTES=geometry.bit_nbytes,
         WORD_NBYTES=spec.word_nbytes,
         ROW_GATE=spec.row_gate,
+        ERASES=geometry.erases,
         READOUT=spec.readout,
         ROTATED=spec.rotated,
         PIVOTS=spec.has_pivots,

@@ -1,5 +1,6 @@
 """One adapter for each update rule. Nothing else knows the arguments of transformers' recurrences."""
 
+import abc
 import dataclasses
 import importlib
 from collections.abc import Callable
@@ -19,6 +20,7 @@ class Call(NamedTuple):
         is_cached: Whether the layer will store the last state.
         is_flattened: Whether several requests lie end to end in one row of the batch.
         run_stock: transformers' own function, from a token and a dense state or None, to an output and the last state.
+        size_of: From an output, the `[B, T, Hv, 1]` size that an error in it is relative to, since a norm follows.
     """
 
     token: Token
@@ -27,6 +29,7 @@ class Call(NamedTuple):
     is_cached: bool
     is_flattened: bool
     run_stock: Callable[[Token, Tensor | None], tuple[Tensor, Tensor]]
+    size_of: Callable[[Tensor], Tensor]
 
 
 # Takes a call in transformers' place, and returns the output and the state for the layer to store.
@@ -37,9 +40,14 @@ def modeling(family: str) -> Any:
     return importlib.import_module(f"transformers.models.{family}.modeling_{family}")
 
 
+def reoriented(state: Tensor, geometry: Geometry) -> Tensor:
+    """From transformers' order of axes to ours, or back. It holds a Mamba2 state as `[B, Hv, V, K]`."""
+    return state if geometry.erases else state.mT
+
+
 @dataclasses.dataclass(frozen=True)
-class DeltaRule:
-    """The adapter for Gated DeltaNet and Kimi Delta Attention, whose functions take the same arguments.
+class Rule(abc.ABC):
+    """An adapter.
 
     Attributes:
         functions: The module-level functions through which a family's layers reach their state: for one token, and for
@@ -54,47 +62,14 @@ class DeltaRule:
     def geometry(self, text_config: Any) -> Geometry:
         return Geometry(self.gate, *(getattr(text_config, name) for name in self.sizes))
 
+    @abc.abstractmethod
     def state_in(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return kwargs.get("initial_state")
+        """The argument of a call that may be a packed state."""
 
-    def serve(
-        self,
-        handle: Handler,
-        stock: Callable[..., Any],
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        g: Tensor,
-        beta: Tensor,
-        **options: Any,
-    ) -> Any:
+    @abc.abstractmethod
+    def serve(self, handle: Handler, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Let `handle` take a call of `stock`, and return what `stock` would."""
 
-        def run_stock(token: Token, state: Tensor | None) -> tuple[Tensor, Tensor]:
-            settings = {**options, "initial_state": state, "output_final_state": True}
-            return stock(token.query, token.key, token.value, g=token.log_decay, beta=token.beta, **settings)
-
-        flags = bool(options.get("use_qk_l2norm_in_kernel")), bool(options.get("output_final_state"))
-        token, is_flattened = Token(query, key, value, g, beta), options.get("cu_seqlens") is not None
-        return handle(Call(token, options.get("initial_state"), *flags, is_flattened, run_stock))
-
+    @abc.abstractmethod
     def stock_step(self, function: Callable[..., Any], state: Tensor, token: Token) -> Tensor:
-        """Take a dense state through one `[B, ...]` token in place, as transformers' cache does."""
-        query, key, value, g, beta = (x[:, None] for x in token)
-        query, key = (x.repeat_interleave(value.shape[2] // x.shape[2], dim=2) for x in (query, key))
-        options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
-        output, updated = function(query, key, value, g=g, beta=beta, initial_state=state, **options)
-        state.copy_(updated)
-        return output[:, 0]
-
-
-GDN = DeltaRule(
-    "gdn",
-    ("torch_recurrent_gated_delta_rule", "torch_chunk_gated_delta_rule"),
-    ("linear_num_value_heads", "linear_num_key_heads", "linear_key_head_dim", "linear_value_head_dim"),
-)
-KDA = DeltaRule(
-    "kda",
-    ("recurrent_kimi_delta_attention", "chunk_kimi_delta_attention"),
-    ("linear_num_heads", "linear_num_heads", "linear_head_dim", "linear_head_dim"),
-)
+        """Take a dense state through one `[B, ...]` token in place, with the first of `functions` and unit keys."""

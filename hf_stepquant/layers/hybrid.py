@@ -1,0 +1,83 @@
+"""Cache layers that hold attention's keys beside a state, as in Falcon-H1 and Zamba2, or that hold nothing."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicLayer, StaticLayer
+from transformers.cache_utils import CacheLayerMixin
+
+from ..plan import QuantPlan
+from .packed import PackedLayer
+from .state import Workspace
+
+
+class HybridLayer(PackedLayer, CacheLayerMixin):
+    """A packed layer that passes all of attention's work to `attention`, which may be any of transformers' layers."""
+
+    def __init__(self, plan: QuantPlan, layer_idx: int, workspace: Workspace, attention: Any) -> None:
+        super().__init__(plan, layer_idx, workspace, 1)
+        self.attention = attention
+
+    keys = property(lambda self: self.attention.keys)  # type: ignore[assignment]
+    values = property(lambda self: self.attention.values)  # type: ignore[assignment]
+    is_initialized = property(lambda self: self.attention.is_initialized)  # type: ignore[assignment]
+    is_compileable = property(lambda self: self.attention.is_compileable)  # type: ignore[assignment]
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return self.attention.update(key_states, value_states, *args, **kwargs)
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.attention.get_mask_sizes(query_length)
+
+    def get_seq_length(self) -> int:
+        return self.attention.get_seq_length()
+
+    def get_max_length(self) -> int:
+        return self.attention.get_max_length()
+
+    def reset(self) -> None:
+        super().reset()
+        self.attention.reset()
+
+    def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
+        super().reorder_cache(beam_idx)
+        self.attention.reorder_cache(beam_idx)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        super().crop(tokens_to_remove)
+        self.attention.crop(tokens_to_remove)
+
+    def offload(self) -> None:
+        self.attention.offload()
+
+    def prefetch(self) -> None:
+        self.attention.prefetch()
+
+
+def packed_like(stock: Any, plan: QuantPlan, index: int, workspace: Workspace) -> PackedLayer:
+    """The layer to take the place of a stock one that has a state."""
+    if not isinstance(stock, CacheLayerMixin):
+        return PackedLayer(plan, index, workspace, stock.number_of_states)
+    if getattr(stock, "is_sliding", False):
+        raise ValueError(f"Layer {index} holds a state beside sliding attention, which hf_stepquant cannot serve.")
+    attention = StaticLayer(stock.max_cache_len) if isinstance(stock, StaticLayer) else DynamicLayer()
+    return HybridLayer(plan, index, workspace, attention)
+
+
+def packed_layers(layers: Sequence[Any]) -> dict[int, PackedLayer]:
+    return {index: layer for index, layer in enumerate(layers) if isinstance(layer, PackedLayer)}
+
+
+def attention_layers(layers: Sequence[Any]) -> dict[int, Any]:
+    """The layers, and the parts of hybrid ones, that hold keys and values. An MLP's layer holds nothing."""
+    parts = (getattr(layer, "attention", layer) for layer in layers)
+    return {index: part for index, part in enumerate(parts) if isinstance(part, CacheLayerMixin)}
+
+
+def replace_attention(layers: list[Any], index: int, attention: Any) -> None:
+    if isinstance(layers[index], HybridLayer):
+        layers[index].attention = attention
+    else:
+        layers[index] = attention

@@ -1,0 +1,105 @@
+"""The adapter for Mamba2."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hf_stepquant_kernels import Token, normalize
+
+from . import Call, Handler, Rule
+
+
+def _time_steps(dt: Tensor, bias: Tensor | None, softplus: bool) -> Tensor:
+    dt = dt.float() if bias is None else dt.float() + bias
+    return F.softplus(dt) if softplus else dt
+
+
+def _mamba2_call(inputs: Sequence[Tensor], skip: Tensor | None, state: Any, is_cached: bool, run: Any) -> Call:
+    """`inputs` are x, dt, A, B and C. The norm takes a whole group at once, after the skip has been added."""
+    x, dt, rate, key, query = inputs
+
+    def size_of(output: Tensor) -> Tensor:
+        power = _with_skip(output.float(), x, skip).square().unflatten(2, (key.shape[2], -1))
+        return power.mean((3, 4), keepdim=True).sqrt().expand(*power.shape[:4], 1).flatten(2, 3)
+
+    state = state.mT if isinstance(state, Tensor) else state
+    return Call(Token(query, key, x, dt * rate, dt), state, False, is_cached, False, run, size_of)
+
+
+def _with_skip(output: Tensor, x: Tensor, skip: Tensor | None) -> Tensor:
+    return output if skip is None else output + skip.view(-1, 1) * x
+
+
+class Mamba2Rule(Rule):
+    """`S ← exp(dt A) S + dt B xᵀ`, with the output `Sᵀ C + D x`. So B is the key, C the query, x the value and dt is β.
+
+    A `Call` leaves out the skip `D x`, which the adapter adds.
+    """
+
+    def state_in(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return kwargs.get("initial_states") if "chunk_size" in kwargs else args[0]
+
+    def serve(self, handle: Handler, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("z") is not None or kwargs.get("seq_idx") is not None:
+            raise ValueError("A packed state cannot serve a Mamba2 scan that gates its output, or a flattened batch.")
+        return (self._scan if "chunk_size" in kwargs else self._step)(handle, stock, *args, **kwargs)
+
+    @staticmethod
+    def _scan(handle: Handler, stock: Callable[..., Any], x: Tensor, dt: Tensor, *rest: Tensor, **options: Any) -> Any:
+        rate, state = rest[0], options.get("initial_states")
+        dt = _time_steps(dt, options.get("dt_bias"), options.get("dt_softplus", False))
+        # transformers limits dt in a prompt, but not in a step, and it takes drafts as steps.
+        prompt = max(x.shape[1] - (getattr(state, "keep", None) or 0), 0)
+        dt = torch.cat([dt[:, :prompt].clamp(*options.get("dt_limit", (0.0, math.inf))), dt[:, prompt:]], dim=1)
+
+        def run_stock(token: Token, dense: Tensor | None) -> tuple[Tensor, Tensor]:
+            settings = {"initial_states": None if dense is None else dense.mT.contiguous(), "return_final_states": True}
+            output, last = stock(
+                token.value, token.beta, rate, token.key, token.query, chunk_size=options["chunk_size"], **settings
+            )
+            return output, last.mT
+
+        call = _mamba2_call(
+            (x, dt, *rest), options.get("D"), state, bool(options.get("return_final_states")), run_stock
+        )
+        output, state = handle(call)
+        output = _with_skip(output, x, options.get("D")).contiguous()
+        return (
+            (output, state.mT if isinstance(state, Tensor) and state.ndim == 4 else state) if call.is_cached else output
+        )
+
+    @staticmethod
+    def _step(handle: Handler, stock: Callable[..., Any], state: Any, *args: Tensor, **options: Any) -> Tensor:
+        """transformers repeats dt, its bias, A and D over each head's values. The state changes in place."""
+        x, dt, rates, key, query, skip = args
+        bias = options.get("dt_bias")
+        dt = _time_steps(dt[..., 0], None if bias is None else bias[:, 0], options.get("dt_softplus", False))
+
+        def run_stock(token: Token, dense: Tensor | None) -> tuple[Tensor, Tensor]:
+            assert dense is not None
+            dense, (query, key, x, _, dt) = (
+                dense.mT.clone(memory_format=torch.contiguous_format),
+                (t[:, 0] for t in token),
+            )
+            return stock(dense, x, dt[..., None].expand_as(x), rates, key, query, None)[:, None], dense.mT
+
+        inputs = x[:, None], dt[:, None], rates[:, 0, 0], key[:, None], query[:, None]
+        output, _ = handle(_mamba2_call(inputs, skip[:, 0], state, True, run_stock))
+        return _with_skip(output[:, 0], x, skip[:, 0]).to(x.dtype)
+
+    def stock_step(self, function: Callable[..., Any], state: Tensor, token: Token) -> Tensor:
+        """With an A of −1, dt is minus the log decay, and x takes up the rest of β."""
+        dt = -token.log_decay.clamp(max=-1e-30)[..., None]
+        x, rates = token.value * (token.beta[..., None] / dt), dt.new_full((), -1).expand(state.mT.shape[1:])
+        return function(state.mT, x, dt.expand_as(x), rates, normalize(token.key), normalize(token.query), None)
+
+
+def mamba2(*sizes: str) -> Mamba2Rule:
+    """The families name their sizes differently."""
+    heads, groups, state_size, head_dim = sizes
+    functions = "mamba2_selective_state_update", "mamba2_chunk_scan"
+    return Mamba2Rule("mamba2", functions, (heads, groups, state_size, head_dim))
