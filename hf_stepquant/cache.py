@@ -15,13 +15,23 @@ from transformers import Cache, DynamicCache, StaticCache
 
 from .conversations import batching
 from .conversations.file import load_conversation, save_conversation
-from .layers.attention import attention_options, can_reorder, check_groups, is_quantised, quantise_attention
+from .layers.attention import (
+    attention_options,
+    can_reorder,
+    check_groups,
+    is_quantised,
+    quantise_attention,
+    quantised_layer,
+    within_tokens,
+)
 from .layers.hybrid import attention_layers, packed_layers, packed_like, replace_attention
 from .layers.intercept import expect, intercept
+from .layers.recording import count_rows, count_tokens
 from .layers.state import PackedState, Workspace
 from .model.binding import check_fits, get_plan, marked_plan
 from .model.calling import unwrapped
 from .model.families import state_shape, text_config
+from .model.history import History
 from .plan import QuantPlan
 from .plan.budget import uncalibrated_plan
 
@@ -70,6 +80,7 @@ class StepQuantRecurrentCache(Cache):
             layers[index] = packed_like(layers[index], self.plan, index, workspace)
         if self.attention is not None:
             quantise_attention(layers, self.attention)
+        self.history = History()
         self._empty_layers = copy.deepcopy(layers)
         super().__init__(layers=layers, offloading=offloading, offload_only_non_sliding=max_cache_len is not None)
 
@@ -77,9 +88,14 @@ class StepQuantRecurrentCache(Cache):
         vars(self).update(attributes)
         intercept(self.plan.shape.model_type)
 
-    def _empty_copy(self) -> "StepQuantRecurrentCache":
+    def _empty_copy(self, regrouped: bool = False) -> "StepQuantRecurrentCache":
+        """`regrouped` is for joining and splitting, which round quantised attention again."""
         empty = copy.copy(self)
-        empty.layers = copy.deepcopy(self._empty_layers)
+        if regrouped and self.attention != within_tokens(self.attention):
+            empty.attention, empty._empty_layers = within_tokens(self.attention), copy.deepcopy(self._empty_layers)
+            for index in attention_layers(empty._empty_layers):
+                replace_attention(empty._empty_layers, index, quantised_layer(empty.attention))
+        empty.layers, empty.history = copy.deepcopy(empty._empty_layers), History()
         return empty
 
     def save_pretrained(self, folder: str | os.PathLike[str], model: Any) -> Path:
@@ -109,7 +125,7 @@ class StepQuantRecurrentCache(Cache):
         return batching.concatenate(list(caches))
 
     def split(self, attention_mask: Tensor | None = None) -> list["StepQuantRecurrentCache"]:
-        """A new cache for each row, without its padding. The mask need not cover the tokens that came after that."""
+        """A new cache for each row, without its padding. A mask is needed only for a file that has no tokens."""
         return batching.split(self, attention_mask)
 
     def to(self, device: torch.device | str) -> "StepQuantRecurrentCache":
@@ -119,13 +135,32 @@ class StepQuantRecurrentCache(Cache):
             layer.move_state(device)
         for layer in {*self.layers, *attention_layers(self.layers).values()}:
             vars(layer).update(batching.moved(vars(layer), device))
+        self.history.offsets = batching.moved(self.history.offsets, device)
         if "position_ids" in vars(self):  # See `save_conversation`.
             vars(self)["position_ids"] = vars(self)["position_ids"].to(device)
         return self
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         check_groups(self.layers[layer_idx], key_states, value_states)
+        self._note_use()
         return super().update(key_states, value_states, layer_idx, *args, **kwargs)
+
+    def has_previous_state(self, layer_idx: int | None = None, *args: Any, **kwargs: Any) -> bool:
+        if layer_idx is not None:  # A recurrent layer asks this before it changes anything.
+            self._note_use()
+        return super().has_previous_state(layer_idx, *args, **kwargs)
+
+    def update_conv_state(self, *args: Any, **kwargs: Any) -> Any:
+        self._note_use()
+        return super().update_conv_state(*args, **kwargs)
+
+    def update_recurrent_state(self, *args: Any, **kwargs: Any) -> Any:
+        self._note_use()
+        return super().update_recurrent_state(*args, **kwargs)
+
+    def _note_use(self) -> None:
+        if not torch.compiler.is_compiling():
+            self.history.is_touched = True
 
     def _refuse_with_quantised_attention(self, use: str) -> None:
         if self.attention is not None:
@@ -137,30 +172,27 @@ class StepQuantRecurrentCache(Cache):
 
     def crop(self, tokens_to_remove: int) -> None:
         self._refuse_with_quantised_attention("crop")
+        seen = count_tokens(self)
         super().crop(tokens_to_remove)
+        self.history.crop(seen - abs(int(tokens_to_remove)))
 
     def reorder_cache(self, beam_idx: Any) -> None:
         if not all(map(can_reorder, filter(is_quantised, attention_layers(self.layers).values()))):
             self._refuse_with_quantised_attention("beam search, or selecting rows, in this version of transformers")
         super().reorder_cache(beam_idx)
+        self.history.select(beam_idx)
 
     def batch_select_indices(self, indices: Any) -> None:
-        if self.attention is None:
-            super().batch_select_indices(indices)
-        elif self._states:  # A quantised layer would select among its newest tokens only.
-            self.reorder_cache(self._rows()[torch.as_tensor(indices, device="cpu")])
+        """By reordering, since a quantised layer would select among its newest tokens only."""
+        if count_rows(self):
+            self.reorder_cache(torch.arange(count_rows(self), device="cpu")[torch.as_tensor(indices, device="cpu")])
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        if self.attention is None:
-            super().batch_repeat_interleave(repeats)
-        elif self._states:
-            self.reorder_cache(self._rows().repeat_interleave(repeats))
-
-    def _rows(self) -> Tensor:
-        return torch.arange(len(next(iter(self._states.values()))), device="cpu")
+        self.batch_select_indices(torch.arange(count_rows(self), device="cpu").repeat_interleave(repeats))
 
     def reset(self) -> None:
         super().reset()
+        self.history = History()
         for index, empty in attention_layers(self._empty_layers).items():
             if is_quantised(empty):  # transformers 5.17 would keep the codes.
                 replace_attention(self.layers, index, copy.deepcopy(empty))

@@ -1,6 +1,5 @@
 """Saving a whole cache, and loading it for the same model and plan."""
 
-import hashlib
 import json
 import os
 from collections.abc import Callable
@@ -8,49 +7,34 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from ..layers.hybrid import attention_layers
-from ..model.calling import layer_devices, unwrapped
+from ..layers.recording import count_rows, count_tokens
+from ..model.calling import layer_devices
+from ..model.history import History
 from ..plan import QuantPlan
 from ..plan.tensor_file import Mismatch, TensorFile
+from .fingerprint import Fingerprint
 from .tensors import check_keepable, export_layer, holders, import_layer, under
 
-CONVERSATION_FILE = TensorFile("conversation", version=1, max_nbytes=2**36, remedy="read the conversation's text again")
+CONVERSATION_FILE = TensorFile("conversation", version=2, max_nbytes=2**36, remedy="read the conversation's text again")
 MAX_TOKENS = 2**24
-_SAMPLED_VALUES = 4096
-_UNKNOWN = 0
-
-
-def _fingerprint(model: Any) -> Tensor:
-    """A hash of some values of each weight that a cache depends on. An offloaded weight is unknown."""
-
-    def hashed(weight: Tensor) -> int:
-        if weight.is_meta:
-            return _UNKNOWN
-        sample = weight.detach().flatten()[:: weight.numel() // _SAMPLED_VALUES | 1].float().cpu()
-        return int.from_bytes(hashlib.sha256(sample.numpy().tobytes()).digest()[:3], "little") + 1
-
-    return torch.tensor([hashed(weight) for weight in unwrapped(model).get_decoder().parameters()], dtype=torch.int32)
 
 
 def save_conversation(cache: Any, folder: str | os.PathLike[str], model: Any) -> Path:
+    cache.history.require_sound()
     for index, layer in holders(cache):
         check_keepable(layer, index)
-    tensors = {"fingerprint": _fingerprint(model)}
+    (weights, settings), tokens = Fingerprint.of(model), count_tokens(cache)
+    tensors = {"fingerprint": weights, "token_ids": cache.history.tokens(count_rows(cache), tokens).int()}
+    if cache.history.offsets is not None:
+        tensors["position_offsets"] = cache.history.offsets.to("cpu", torch.long, copy=True)
     if hasattr(cache, "position_ids"):  # In transformers 5.17, qwen4_exp keeps these on the cache itself.
         tensors["position_ids"] = cache.position_ids.to("cpu", copy=True, memory_format=torch.contiguous_format)
     for index, layer in holders(cache):
         for name, tensor in export_layer(layer).items():
-            tensors[f"layers.{index}.{name}"] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-    metadata = {"plan": cache.plan.digest, "attention": json.dumps(cache.attention), "tokens": str(count_tokens(cache))}
-    return CONVERSATION_FILE.write(folder, tensors, metadata)
-
-
-def count_tokens(cache: Any) -> int:
-    layer = next(iter(attention_layers(cache.layers).values()), cache.layers[cache.plan.shape.layers[0]])
-    # In transformers 5.17 a model with no attention does not count its tokens, and nothing depends on their number.
-    return int(layer.get_seq_length()) if hasattr(layer, "get_seq_length") else 1
+            tensors[f"layers.{index}.{name}"] = tensor.to("cpu", copy=name != "state.pages").contiguous()
+    metadata = {"plan": cache.plan.digest, "attention": json.dumps(cache.attention), "tokens": str(tokens)}
+    return CONVERSATION_FILE.write(folder, tensors, metadata | {"model": json.dumps(settings)})
 
 
 def load_conversation(
@@ -61,11 +45,9 @@ def load_conversation(
     with CONVERSATION_FILE.refusing_damage(path):
         if metadata["plan"] != plan.digest:
             raise Mismatch(f"The conversation in {path} was saved under another plan. Pass that one as plan=.")
-        saved, own = tensors["fingerprint"], _fingerprint(model)
-        if saved.shape != own.shape or ((saved != own) & (saved != _UNKNOWN) & (own != _UNKNOWN)).any():
-            raise Mismatch(
-                f"The conversation in {path} was saved by a model with other weights. Load it with that model."
-            )
+        saved = Fingerprint(tensors["fingerprint"], dict(json.loads(metadata.get("model", "{}"))))
+        if (difference := saved.difference_from(model)) is not None:
+            raise Mismatch(f"The conversation in {path} was saved by another model: {difference}. Load it with that.")
         if not 0 < (tokens := int(metadata["tokens"])) <= MAX_TOKENS:
             raise ValueError(f"a conversation has 1 to {MAX_TOKENS:,} tokens, not {tokens}")
         if not isinstance(attention := json.loads(metadata["attention"]), dict | None):
@@ -76,6 +58,11 @@ def load_conversation(
             import_layer(layer, under(f"layers.{index}.", tensors), devices[index], model.dtype, tokens)
         if len(batches := {len(state.pages) for state in cache._states.values()}) > 1:
             raise ValueError("its layers have batches of different sizes")
+        read, offsets = tensors.get("token_ids"), tensors.get("position_offsets")  # Version 1 has neither.
+        if read is not None:
+            if read.shape != (*batches, tokens) or (offsets is not None and offsets.shape != (*batches, 1)):
+                raise ValueError(f"token_ids must be of shape {(*batches, tokens)}, with an offset for each row")
+            cache.history = History(read.long(), None if offsets is None else offsets.to(devices[0], torch.long))
         if (positions := tensors.get("position_ids")) is not None:
             if positions.shape != (3, *batches, tokens):
                 raise ValueError(f"position_ids must be of shape {(3, *batches, tokens)}")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicLayer, StaticLayer
 
-from hf_stepquant_kernels.portable import export_pages, import_pages
+from hf_stepquant_kernels.portable import checked_pages, import_pages
 
 from ..layers.attention import is_quantised
 from ..layers.hybrid import attention_layers, packed_layers
@@ -84,9 +84,8 @@ def convolution_states(layer: PackedLayer) -> dict[int, Tensor]:
 def export_layer(layer: Any) -> dict[str, Tensor]:
     if isinstance(layer, PackedLayer):
         assert layer.state is not None
-        state = export_pages(layer.state.pages.cpu(), layer.plan.layout(layer.layer_idx))
         tensors = {f"convolution.{index}": inputs for index, inputs in convolution_states(layer).items()}
-        return tensors | {f"state.{name}": tensor for name, tensor in state.items()}
+        return tensors | {"state.pages": layer.state.pages}
     if is_quantised(layer):
         tensors = {"keys": layer.keys, "values": layer.values, **_quantised_tensors(layer)}
         for side in _SIDES:
@@ -154,10 +153,11 @@ def import_layer(
         return tensor.to(device, dtype if tensor.is_floating_point() else tensor.dtype)
 
     if isinstance(layer, PackedLayer):
-        pages = import_pages(under("state.", tensors), layer.plan.layout(layer.layer_idx))
+        state, layout = under("state.", tensors), layer.plan.layout(layer.layer_idx)
+        pages = checked_pages(state["pages"], layout) if "pages" in state else import_pages(state, layout)
         convolutions = {int(index): placed(inputs) for index, inputs in under("convolution.", tensors).items()}
         fill_packed(layer, pages.to(device), {0: placed(tensors["convolution.0"]), **convolutions}, tokens)
-    elif is_quantised(layer):
+    elif is_quantised(layer) and "quantised_keys.shape" in tensors:
         _import_quantised(layer, {name: tensor.to(device) for name, tensor in tensors.items()}, dtype, tokens)
     else:
         fill_attention(layer, placed(tensors["keys"]), placed(tensors["values"]), tokens)
@@ -165,5 +165,6 @@ def import_layer(
             layer.update_indexer(placed(tensors["indexer_keys"]))
         for kind in (kind for kind in _INDEXES if hasattr(layer, kind)):
             getattr(layer, kind).update({name: placed(held) for name, held in under(f"{kind}.", tensors).items()})
-        if export_layer(layer).keys() != {name for name in tensors if not name.startswith(("state.", "convolution."))}:
+        given = {name for name in tensors if not name.startswith(("state.", "convolution."))}
+        if not is_quantised(layer) and export_layer(layer).keys() != given:
             raise ValueError("its sparse attention was saved by a version of transformers that keeps other tensors")

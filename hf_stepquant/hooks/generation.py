@@ -10,10 +10,15 @@ from transformers import Cache, DynamicCache, GenerationConfig, GenerationMixin,
 from transformers.generation import configuration_utils
 
 from ..cache import StepQuantRecurrentCache, resolve_plan
-from ..layers.attention import attention_options
+from ..layers.attention import attention_options, within_tokens
+from ..layers.intercept import intercept
+from ..layers.recording import count_tokens
 from ..model.binding import get_plan, has_plan, packs_by_default
 from ..model.checks import check_layers
+from ..model.families import state_shape
+from ..model.history import History, active
 from ..model.patching import absence, wrap_if_there
+from .resuming import prepare_turn, setting
 
 logger = logging.getLogger("hf_stepquant")
 
@@ -34,16 +39,14 @@ def install() -> None:
             module.ALL_CACHE_IMPLEMENTATIONS += (NAME,)
     wrap_if_there(GenerationConfig, "get_generation_mode", _check_mode, "refusing decoding modes from the Hub")
     wrap_if_there(GenerationMixin, "generate", _generate, "default=True, and refusing custom_generate")
-    wrap_if_there(GenerationMixin, "_assisted_decoding", _stop_recording_afterwards, "a turn after assisted decoding")
+    wrap_if_there(GenerationMixin, "_assisted_decoding", _assist, "a turn after assisted decoding")
     wrap_if_there(GenerationMixin, "init_continuous_batching", _point_to_vllm, "refusing generate_batch")
 
 
 def _chosen_cache(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The cache that a call of `generate` is given or names, if any."""
     given = (value for value in kwargs.values() if isinstance(value, Cache))
-    configs = (kwargs.get("generation_config"), *args[1:2], model.generation_config)
-    named = next(filter(None, (getattr(config, "cache_implementation", None) for config in configs)), None)
-    return next(given, kwargs.get("cache_implementation", named))
+    return next(given, setting(model, args, kwargs, "cache_implementation"))
 
 
 def _refuse_custom_loop(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -79,7 +82,17 @@ def _generate(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) 
                 'cache_implementation="%s", or make that its default with attach(model, plan, default=True).',
                 NAME,
             )
-    return stock(model, *args, **kwargs)
+    chosen = _chosen_cache(model, args, kwargs)
+    if is_given := isinstance(chosen, StepQuantRecurrentCache):
+        prepare_turn(model, chosen, args, kwargs)
+    elif chosen == NAME:
+        intercept(state_shape(model.config).model_type)
+    # transformers works out the positions of images before it makes a cache, so a new cache's history starts here.
+    reset = active.set(chosen.history if is_given else History() if chosen == NAME else None)
+    try:
+        return stock(model, *args, **kwargs)
+    finally:
+        active.reset(reset)
 
 
 def _point_to_vllm(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -92,7 +105,7 @@ def _point_to_vllm(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: 
 
 
 def _warn_of_padding_between_turns(cache: StepQuantRecurrentCache, mask: Any) -> None:
-    seen = cache.get_seq_length()
+    seen = count_tokens(cache)
     if seen and getattr(mask, "ndim", 0) == 2 and (mask[:, int(seen) - 1 :].long().diff() < 0).any():
         logger.warning(
             "The new tokens are padded, and padding after a conversation's start disturbs any recurrent state. Read "
@@ -100,14 +113,20 @@ def _warn_of_padding_between_turns(cache: StepQuantRecurrentCache, mask: Any) ->
         )
 
 
-def _stop_recording_afterwards(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """End the recording that assisted decoding starts. transformers leaves it on, so a later turn would keep a record
-    of every token."""
+def _assist(stock: Callable[..., Any], model: Any, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
+    """transformers gives the first pass the whole prompt, whatever the cache has read. It also leaves the recording on,
+    so a later turn would keep a record of every token."""
+    for cache in (kwargs[key] for key in _packed_keys(kwargs)):
+        mask = kwargs.get("attention_mask")
+        if mask is None or mask.shape[1] == input_ids.shape[1]:
+            cache.history.repeated = count_tokens(cache)
     layers = (layer for key in _packed_keys(kwargs) for layer in kwargs[key].layers)
     idle = [layer for layer in layers if getattr(layer, "record_past", None) is False]
     try:
-        return stock(*args, **kwargs)
+        return stock(model, input_ids, *args, **kwargs)
     finally:
+        for key in _packed_keys(kwargs):
+            kwargs[key].history.repeated = 0
         for layer in idle:
             layer.record_past = False
 
@@ -147,7 +166,9 @@ def _prepare_cache(
         cache = model_kwargs[given[0]]
         if options.get("plan") is not None and resolve_plan(model.config, options["plan"]) != cache.plan:
             raise ValueError("The cache holds another plan than the one in cache_config. Pass only one of the two.")
-        if options.get("attention") is not None and attention_options(options["attention"]) != cache.attention:
+        if options.get("attention") is not None and within_tokens(
+            attention_options(options["attention"])
+        ) != within_tokens(cache.attention):
             raise ValueError(
                 "The cache has other attention options than those in cache_config. Pass only one of the two."
             )
@@ -163,6 +184,7 @@ def _prepare_cache(
     if options.get("max_cache_len") is None and (length := getattr(generation_config, "max_cache_len", None)):
         options["max_cache_len"] = max(length, generation_config.max_length - 1)  # As for the stock static cache.
     cache = StepQuantRecurrentCache(model.config, **options)
+    cache.history = active.get() or cache.history
     check_layers(model, cache.plan.shape)
     # The stock method builds a DynamicCache for a name that it doesn't know.
     result = stock(model, generation_config, model_kwargs, *args, **kwargs)

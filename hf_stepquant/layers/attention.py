@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import DynamicCache, DynamicLayer, cache_utils
 
@@ -34,6 +35,31 @@ def attention_options(attention: Any) -> dict[str, Any]:
     return {**defaults, **attention}
 
 
+class HQQLayer(cache_utils.HQQQuantizedLayer):
+    """Along axis 1, HQQ packs several groups into each byte, and fails unless they come out even. This pads them."""
+
+    def _quantize(self, tensor: Tensor, axis: int) -> Any:
+        tokens, unit = tensor.shape[2], self.q_group_size * max(8 // self.nbits, 1)
+        extra = -tokens % (unit // math.gcd(unit, tensor[:, :, 0].numel())) if axis == 1 else 0
+        padded = torch.cat([tensor, tensor[:, :, -1:].expand(-1, -1, extra, -1)], dim=2) if extra else tensor
+        codes, meta = super()._quantize(padded, axis)
+        return codes, {**meta, "tokens": tokens}
+
+    def _dequantize(self, quantised: Any) -> Tensor:
+        return super()._dequantize(quantised)[:, :, : quantised[1]["tokens"]]
+
+
+def quantised_layer(options: Mapping[str, Any]) -> Any:
+    kind = HQQLayer if options["backend"] == "hqq" else _layer_class(options["backend"])
+    return kind(**{name: value for name, value in options.items() if name != "backend"})
+
+
+def within_tokens(options: Mapping[str, Any] | None) -> Any:
+    """The same options, with groups that lie within one token. Rounding those again leaves them nearly as they are,
+    whatever else is in the batch. HQQ's default groups span the whole batch."""
+    return {**options, "axis_key": 1, "axis_value": 1} if options and options["backend"] == "hqq" else options
+
+
 def quantise_attention(layers: list[Any], options: Mapping[str, Any] | None) -> None:
     """Replace the attention layers among a cache's. With no options, only check that they could be."""
     if not attention_layers(layers):
@@ -45,8 +71,7 @@ def quantise_attention(layers: list[Any], options: Mapping[str, Any] | None) -> 
                 "quantises only plain, full attention. Leave out attention."
             )
         if options is not None:
-            settings = {name: value for name, value in options.items() if name != "backend"}
-            replace_attention(layers, index, _layer_class(options["backend"])(**settings))
+            replace_attention(layers, index, quantised_layer(options))
 
 
 def is_quantised(layer: Any) -> bool:

@@ -21,6 +21,7 @@ from ..model.patching import absence, wrap
 from ..model.rules import Call, Handler, Rule, modeling
 from ..plan import StateShape
 from .packed import PackedLayer
+from .recording import record_in
 from .state import PackedState
 from .step import needs_gradients, run_packed, start_packed
 
@@ -40,6 +41,7 @@ def intercept(family: str) -> None:
         wrap(LinearAttentionLayer, "update_conv_state", _around_convolution)
         for name in rule.functions:
             _wrap_function(module, name, _around_recurrence(rule))
+        record_in([kind for kind in vars(module).values() if getattr(kind, "__module__", None) == module.__name__])
         if hasattr(module, "mamba2_scan_forward"):  # Not in transformers 5.17.
             _wrap_function(module, "mamba2_scan_forward", _around_scan)
 

@@ -91,18 +91,6 @@ class PackedLayer(LinearAttentionLayer):
         if state is not None:
             state.commit(rejected)
 
-    def batch_select_indices(self, indices: Any) -> None:
-        if self.state is not None:
-            self.reorder_cache(self._batch_rows(self.state)[torch.as_tensor(indices, device="cpu")])
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        if self.state is not None:
-            self.reorder_cache(self._batch_rows(self.state).repeat_interleave(repeats))
-
-    @staticmethod
-    def _batch_rows(state: PackedState) -> Any:
-        return torch.arange(len(state.pages), device="cpu")
-
     def offload(self) -> None:
         """The pages stay on their device: every step needs them, and they are small."""
 

@@ -34,7 +34,11 @@ class Workspace:
         return self._streams[device]
 
 
-def _flattened(token: Token) -> Token:
+def _flattened(token: Token, layout: Layout) -> Token:
+    """`[B T, ...]`, with each key head once. transformers 5.17 repeats them for their value heads."""
+    repeats = token.key.shape[2] // layout.spec.geometry.key_heads
+    if repeats > 1 and layout.spec.sharers > 1:
+        token = token._replace(query=token.query[:, :, ::repeats], key=token.key[:, :, ::repeats])
     return Token(*[x.flatten(0, 1) for x in token])
 
 
@@ -114,7 +118,7 @@ class PackedState(TensorLike):
     def decode(self, token: Token, unit_keys: bool) -> Tensor:
         """Step through the tokens, in place."""
         self.commit()
-        pages, flat = self.pages, _flattened(token)
+        pages, flat = self.pages, _flattened(token, self.layout)
         if self._stream is None:
             return self._run(kernels.decode, pages, flat, unit_keys=unit_keys).view(token.value.shape)
         output, records = self._run(kernels.verify, pages, flat, unit_keys=unit_keys)
@@ -129,12 +133,14 @@ class PackedState(TensorLike):
     def prefill(self, token: Token, unit_keys: bool) -> Tensor:
         """Run the tokens in FP32 and round once, in place."""
         self.commit()
-        output = self._run(kernels.prefill, self.pages, _flattened(token), unit_keys=unit_keys)
+        output = self._run(kernels.prefill, self.pages, _flattened(token, self.layout), unit_keys=unit_keys)
         return output.view(token.value.shape)
 
     def verify(self, token: Token, unit_keys: bool) -> Tensor:
         """The output of `decode`. The tokens' updates join the drafts, and the pages stay as they are."""
-        output, records = self._run(kernels.verify, self._current_pages(), _flattened(token), unit_keys=unit_keys)
+        output, records = self._run(
+            kernels.verify, self._current_pages(), _flattened(token, self.layout), unit_keys=unit_keys
+        )
         self.drafts += (records.unflatten(0, token.value.shape[:2]),)
         return output.view(token.value.shape)
 

@@ -1,11 +1,14 @@
 """Local files."""
 
+import contextlib
 import os
 import re
 import shutil
+import time
 import uuid
 from pathlib import Path
 
+_ABANDONED_SECONDS = 600  # A file that is still being written changes more often than this.
 _HUB_ID = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*(?<!\.safetensors)(?<!\.json)", re.ASCII)
 
 
@@ -24,6 +27,10 @@ def not_found(name: str | os.PathLike[str], wanted: str, error: Exception) -> st
 def replace_file(path: Path, content: bytes) -> None:
     """Write a file atomically, so that a crash or a full disk leaves the old one whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
+    for left in path.parent.glob(f".{'[0-9a-f]' * 32}.tmp"):  # from saves that were killed
+        with contextlib.suppress(FileNotFoundError):
+            if time.time() - left.stat().st_mtime > _ABANDONED_SECONDS:
+                left.unlink()
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with temporary.open("wb") as file:

@@ -1,6 +1,7 @@
-"""A batch of pages as named tensors that say what they mean, and not where a page keeps them. Nothing is rounded.
+"""Pages from a saved conversation. Everything here is on the CPU, and `docs/format.md` describes the tensors.
 
-`docs/format.md` describes the tensors, since saved conversations hold them. Everything here is on the CPU.
+Version 2 of that format holds pages as `layout` draws them, so a release that changes a page must convert those here.
+Version 1 holds codes, scales and the window as separate tensors.
 """
 
 from collections.abc import Mapping
@@ -14,13 +15,8 @@ from .reference.fit import Fit
 from .reference.page import read_fit, window_of, write_fit
 
 
-def _pack_bits(codes: Tensor, width: int) -> Tensor:
-    """`[B, rows, V]` codes as `[B, bytes]`, each from its lowest bit, and each byte from its lowest."""
-    bits = np.unpackbits(codes.short().numpy().astype("<u2")[..., None].view(np.uint8), -1, width, "little")
-    return torch.from_numpy(np.packbits(bits.reshape(len(codes), -1), -1, "little"))
-
-
 def _unpack_bits(data: Tensor, width: int, rows: int, columns: int) -> Tensor:
+    """`[B, bytes]` as `[B, rows, columns]` codes, each from its lowest bit, and each byte from its lowest."""
     bits = np.unpackbits(data.numpy(), -1, rows * columns * width, "little").reshape(len(data), rows, columns, width)
     return torch.from_numpy(bits @ (1 << np.arange(width, dtype=np.int16)))
 
@@ -34,41 +30,27 @@ def _scaled(layout: Layout, groups: int) -> tuple[Tensor, Tensor]:
     return layout.heads[:, GROUPS] > 0, torch.arange(groups) < layout.heads[:, GROUPS, None]
 
 
-def export_pages(pages: Tensor, layout: Layout) -> dict[str, Tensor]:
-    spec, rounded = layout.spec, read_fit(pages, layout)
-    has_columns, has_rows = _scaled(layout, rounded.row_scale.shape[-1])
-    row_scale = rounded.row_scale.mT[:, has_rows]
-    tensors = {
-        **{
-            f"codes.{width}": _pack_bits(rounded.codes[:, layout.bits == width], width)
-            for width in _coded_widths(layout)
-        },
-        "row_scale": row_scale if spec.fp32_scales else row_scale.half(),
-        "column_scale": rounded.column_scale[:, has_columns, 0].half(),
+def _shapes(layout: Layout, groups: int) -> dict[str, tuple[int, ...]]:
+    """Of one request's tensors in version 1. Those of the window are checked as they are copied."""
+    (has_columns, has_rows), columns = _scaled(layout, groups), layout.spec.geometry.value_dim
+    shapes: dict[str, tuple[int, ...]] = {
+        f"codes.{width}": (-(-int((layout.bits == width).sum()) * columns * width // 8),)
+        for width in _coded_widths(layout)
     }
-    if spec.has_pivots:
-        tensors["pivots"] = rounded.codes[:, layout.bits == PIVOT].half()
-    if spec.carries_decay:
-        tensors["decay"] = rounded.decay[..., 0, 0]
-    if spec.window > 1:
-        window = window_of(pages, spec)
-        tensors["pending.count"] = window.counts[:, 0]
-        is_free = torch.arange(spec.window - 1) >= window.counts[:, :1, None]
-        tensors["pending.weight"] = window.weight.masked_fill(is_free, 0)
-        tensors["pending.key"] = window.keys.masked_fill(is_free[..., None], 0)
-        tensors["pending.update"] = window.updates.masked_fill(is_free[..., None], 0)
-    return {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+    shapes["row_scale"] = (int(has_rows.sum()), layout.spec.geometry.key_dim)
+    shapes["column_scale"] = (int(has_columns.sum()), columns)
+    if layout.spec.has_pivots:
+        shapes["pivots"] = (int((layout.bits == PIVOT).sum()), columns)
+    return shapes | ({"decay": (len(layout.bits),)} if layout.spec.carries_decay else {})
 
 
 def import_pages(tensors: Mapping[str, Tensor], layout: Layout) -> Tensor:
-    """The inverse of `export_pages`. Raises a ValueError unless it could have given these tensors."""
-    spec, page = layout.spec, torch.zeros(1, layout.spec.page_nbytes, dtype=torch.uint8)
-    wanted, batch = export_pages(page, layout), len(tensors["row_scale"])
-    for name, like in wanted.items():
-        if (tensors[name].shape, tensors[name].dtype) != ((batch, *like.shape[1:]), like.dtype):
-            raise ValueError(f"a state's {name} must be {like.dtype} of shape {(batch, *like.shape[1:])}")
-    pages = page.repeat(batch, 1)
+    """Pages from the tensors of version 1."""
+    spec, pages = layout.spec, torch.zeros(len(tensors["row_scale"]), layout.spec.page_nbytes, dtype=torch.uint8)
     codes, row_scale, column_scale, decay = (part.clone() for part in read_fit(pages, layout))
+    for name, shape in _shapes(layout, row_scale.shape[-1]).items():
+        if tensors[name].shape != (len(pages), *shape):
+            raise ValueError(f"a state's {name} must be of shape {(len(pages), *shape)}")
     for width in _coded_widths(layout):
         rows = layout.bits == width
         codes[:, rows] = _unpack_bits(tensors[f"codes.{width}"], width, int(rows.sum()), codes.shape[-1]).float()
@@ -86,10 +68,23 @@ def import_pages(tensors: Mapping[str, Tensor], layout: Layout) -> Tensor:
         layout,
     )
     if spec.window > 1:
-        window, counts = window_of(pages, spec), tensors["pending.count"]
-        if ((counts < 0) | (counts >= spec.window)).any():
+        window = window_of(pages, spec)
+        sections = {"count": window.counts, "weight": window.weight, "key": window.keys, "update": window.updates}
+        for name, section in sections.items():
+            saved = tensors[f"pending.{name}"]
+            saved = saved.reshape(-1, 1).expand(-1, section.shape[1]) if name == "count" else saved
+            if saved.shape != section.shape:
+                raise ValueError(f"a state's pending.{name} is of the wrong shape")
+            section.copy_(saved)
+    return checked_pages(pages, layout)
+
+
+def checked_pages(pages: Tensor, layout: Layout) -> Tensor:
+    spec = layout.spec
+    if pages.dtype != torch.uint8 or pages.ndim != 2 or pages.shape[1] != spec.page_nbytes or not len(pages):
+        raise ValueError(f"a state's pages must be torch.uint8 of shape [batch, {spec.page_nbytes}]")
+    if spec.window > 1:
+        counts = window_of(pages, spec).counts
+        if ((counts < 0) | (counts >= spec.window) | (counts != counts[:, :1])).any():
             raise ValueError(f"a window of {spec.window} holds 0 to {spec.window - 1} updates")
-        window.counts.copy_(counts[:, None])
-        for section, name in ((window.weight, "weight"), (window.keys, "key"), (window.updates, "update")):
-            section.copy_(tensors[f"pending.{name}"])
     return pages

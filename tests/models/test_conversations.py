@@ -1,6 +1,7 @@
 """Saving, resuming, joining and splitting whole caches."""
 
 import copy
+import os
 import signal
 import subprocess
 import sys
@@ -101,14 +102,28 @@ def fixture_model(family):
     return model
 
 
-@pytest.mark.parametrize("name", ["qwen3_next-readout", "kimi_linear-readout", "qwen3_next-paper"])
-def test_format_version_1_opens_whole(name):
-    model, folder = fixture_model(name.split("-")[0]), FIXTURES / "conversation-v1" / name
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [
+        *((version, name) for version in (1, 2) for name in ("qwen3_next-readout", "kimi_linear-readout")),
+        *((1, "qwen3_next-paper"), (2, "qwen3_next-paper"), (2, "nemotron_h-readout")),
+    ],
+)
+def test_every_format_version_opens_whole(version, name):
+    model, folder = fixture_model(name.split("-")[0]), FIXTURES / f"conversation-v{version}" / name
     cache = Cache.from_pretrained(folder, model, plan=folder)
     expected = safetensors.torch.load_file(folder / "expected.safetensors")
     assert cache.get_seq_length() == 7
     assert relative_error(cache.dense_state(0), expected["state"].float()) < 1e-3  # It is kept in FP16.
     assert relative_error(forward(model, torch.tensor([[5]]), cache), expected["logits"]) < 1e-3
+
+
+def test_a_file_without_tokens_is_checked_by_its_length():
+    model, folder = fixture_model("qwen3_next"), FIXTURES / "conversation-v1" / "qwen3_next-readout"
+    with pytest.raises(ValueError, match="has read 7 tokens, and the prompt has 7"):
+        generate(model, random_ids(1, 7), cache=Cache.from_pretrained(folder, model, plan=folder))
+    _, cache = generate(model, random_ids(1, 9), 2, cache=Cache.from_pretrained(folder, model, plan=folder))
+    assert cache.get_seq_length() == 10
 
 
 @pytest.fixture
@@ -123,7 +138,7 @@ def test_another_plan_or_other_weights_are_refused(saved):
     with pytest.raises(ValueError, match="saved under another plan"):
         Cache.from_pretrained(path, model, plan=mixed_plan(model, "readout", widths=[4]))
     model.model.layers[2].linear_attn.out_proj.weight.data *= 1.01
-    with pytest.raises(ValueError, match="a model with other weights"):
+    with pytest.raises(ValueError, match=r"other weights, such as layers\.2\.linear_attn\.out_proj"):
         Cache.from_pretrained(path, model)
 
 
@@ -141,8 +156,11 @@ def test_a_flipped_bit_or_a_cut_is_refused(saved):
     ("name", "change", "message"),
     [
         ("layers.0.state.pending.count", lambda x: x + 3, "holds 0 to 2 updates"),
-        ("layers.0.state.pending.count", lambda x: x - 9, "holds 0 to 2 updates"),
+        ("layers.0.state.pending.key", lambda x: x[:, 1:], "pending.key is of the wrong shape"),
         ("layers.0.state.codes.6", lambda x: x[:, 1:], "codes.6 must be"),
+        ("layers.0.state.pages", lambda x: x | 0x40, "holds 0 to 2 updates"),
+        ("layers.0.state.pages", lambda x: x[:, 1:], "pages must be"),
+        ("token_ids", lambda x: x[:, 1:], "token_ids must be"),
         ("layers.0.convolution.0", lambda x: x[:1], "no convolution state"),
         ("layers.1.keys", lambda x: x[:, :, 1:], "keys and values must be"),
         ("tokens", lambda _: str(2**40), "1 to 16,777,216 tokens"),
@@ -152,7 +170,10 @@ def test_a_flipped_bit_or_a_cut_is_refused(saved):
 )
 def test_impossible_contents_are_refused_even_under_a_good_checksum(saved, tmp_path, name, change, message):
     model, path = saved
-    tensors, metadata = CONVERSATION_FILE.read_whole(path)
+    if ".state." in name and not name.endswith("pages"):
+        model, path = fixture_model("qwen3_next"), FIXTURES / "conversation-v1" / "qwen3_next-readout"
+        sq.attach(model, sq.QuantPlan.from_pretrained(path))
+    tensors, metadata = CONVERSATION_FILE.read_whole(CONVERSATION_FILE.find(path))
     part = tensors if name in tensors else metadata
     part[name] = change(part[name])
     CONVERSATION_FILE.write(tmp_path, {name: tensor.contiguous() for name, tensor in tensors.items()}, metadata)
@@ -174,6 +195,12 @@ def test_a_killed_save_leaves_the_old_conversation_whole(saved, tmp_path):
     """
     assert subprocess.run([sys.executable, "-c", code, tmp_path]).returncode == -signal.SIGKILL
     assert path.read_bytes() == before
+    (left,) = path.parent.glob("*.tmp")
+    (cache := Cache.from_pretrained(path, model)).save_pretrained(tmp_path, model)
+    assert left.exists()  # It could be another writer's.
+    os.utime(left, (0, 0))
+    cache.save_pretrained(tmp_path, model)
+    assert not left.exists()
 
 
 def test_an_empty_cache_is_not_saved(model, tmp_path):
@@ -230,6 +257,12 @@ def test_caches_that_cannot_be_joined_or_split_say_why(planned):
             Cache.concatenate(caches)
     with pytest.raises(ValueError, match="padding only on the left"):
         batch.split(torch.tensor([[1, 1, 0, 1, 1], [1] * 5]))
+    with pytest.raises(ValueError, match="padding only on the left"):
+        batch.split(torch.tensor([[0] * 5, [1] * 5]))
+    with pytest.raises(ValueError, match="not the one that this batch was read with"):
+        batch.split(torch.tensor([[0, 1, 1, 1, 1], [1] * 5]))
+    with pytest.raises(ValueError, match="same attention options"):
+        Cache.concatenate([single, after(planned, random_ids(1, 5), attention=HQQ)])
 
 
 @pytest.mark.parametrize("attention", [None, HQQ], ids=["dense", "quantised"])

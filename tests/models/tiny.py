@@ -129,5 +129,24 @@ def tiny_model(family, multimodal=False, **overrides):
     return model.eval()
 
 
+IMAGE, VISION_START, VISION_END = 95, 93, 92
+
+
+def seeing_model():
+    model = tiny_model("qwen3_5", multimodal=True)
+    special = {"image": IMAGE, "video": 94, "vision_start": VISION_START, "vision_end": VISION_END}
+    model.config.update({f"{name}_token_id": token for name, token in special.items()})
+    model.generation_config.suppress_tokens = [0, *special.values()]
+    return model
+
+
+def with_an_image(text, seed=1):
+    """`[1, T]` token ids with an image after the first four, and the image's other arguments."""
+    picture = torch.tensor([[VISION_START, *[IMAGE] * 16, VISION_END]])
+    token_ids = torch.cat([text[:, :4] % 90 + 2, picture, text[:, 4:] % 90 + 2], 1)
+    pixels, grid = torch.randn(64, 96, generator=torch.Generator().manual_seed(seed)), torch.tensor([[1, 8, 8]])
+    return token_ids, {"pixel_values": pixels, "image_grid_thw": grid, "mm_token_type_ids": (token_ids == IMAGE).int()}
+
+
 def random_ids(batch=2, length=12):
     return torch.randint(2, COMMON["vocab_size"], (batch, length))
