@@ -1,5 +1,6 @@
 """Running the generative tasks of EleutherAI's lm-evaluation-harness through the packed cache."""
 
+import hashlib
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -56,15 +57,18 @@ def run_tasks(
         if task.get_config("output_type") != "generate_until":
             raise ValueError(f"The task {name!r} scores {_NEVER_READS}")
 
-    def run(**cache_options: Any) -> dict[str, Any]:
+    def run(name: str, **cache_options: Any) -> dict[str, Any]:
         subject = _GenerativeLM(model, tokenizer, batch_size, **cache_options)
-        results = lm_eval.simple_evaluate(subject, tasks=list(tasks), task_manager=manager, **options)["results"]
+        # The harness keeps responses by their requests alone, so each state format needs a file of its own.
+        own = {"use_cache": f"{options['use_cache']}_{name}"} if options.get("use_cache") else {}
+        results = lm_eval.simple_evaluate(subject, tasks=list(tasks), task_manager=manager, **options | own)["results"]
         return {
-            task: {name.removesuffix(",none"): float(x) for name, x in metrics.items() if "," in name and x != "N/A"}
+            task: {key.removesuffix(",none"): float(x) for key, x in metrics.items() if "," in key and x != "N/A"}
             for task, metrics in results.items()
         }
 
+    digest = hashlib.sha256(repr((plan.digest, attention)).encode()).hexdigest()[:16]
     return {
-        "fp32": run(cache_implementation="dynamic", cache_config=None),
-        "packed": run(cache_implementation="stepquant", cache_config={"plan": plan, "attention": attention}),
+        "fp32": run("fp32", cache_implementation="dynamic", cache_config=None),
+        "packed": run(digest, cache_implementation="stepquant", cache_config={"plan": plan, "attention": attention}),
     }
