@@ -69,7 +69,7 @@ class Texts:
         if self.used and set(self.used) <= set(row) and all(_is_blank(row[x]) for x in left if x not in self.used):
             return list(self.used)
         # A name that is not one word is a title, a line of data, or several names joined by semicolons.
-        is_clear = len(left) == 1 and str(left[0]).isidentifier() and isinstance(row[left[0]], str)
+        is_clear = len(left) == 1 and str(left[0]).strip().isidentifier() and isinstance(row[left[0]], str)
         if self.used or not is_clear or _IDENTIFIER.fullmatch(row[left[0]]):
             raise ValueError(
                 f"It is not clear which of the columns {column_names(row)} holds the text. Choose one with column= or "
