@@ -6,6 +6,9 @@ inputs change: an update is written with `T k`, and the state is read with `T⁻
 A basis is FP32 `[2, Hk, K, K]`: `Tᵀ` and `T⁻¹`, by which rows of keys are multiplied.
 """
 
+import os
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +16,7 @@ from .geometry import Geometry
 
 # A pending key is FP16, and a worse condition would let its rounding outgrow the key. Calibration stays far below.
 MAX_CONDITION = 256
+_FIRST_PROCESS = os.getpid()
 
 
 def with_inverse(matrices: Tensor, geometry: Geometry) -> Tensor:
@@ -23,15 +27,21 @@ def with_inverse(matrices: Tensor, geometry: Geometry) -> Tensor:
     matrices = matrices.to("cpu", torch.float64)
     if ((matrices.norm(dim=-1) - 1).abs() > 0.01).any():
         raise ValueError("the rows of a basis must have unit length")
-    inverse, singular = torch.linalg.inv_ex(matrices)
+    # NumPy's, because torch's fails on a batch of wide matrices once its number of threads has been set.
+    try:
+        inverse = torch.from_numpy(np.linalg.inv(matrices.numpy()))
+    except np.linalg.LinAlgError:
+        inverse = torch.full_like(matrices, torch.inf)
     # With rows of unit length, this is the root mean square of the inverse's singular values, times that of T's.
-    if singular.any() or not (inverse.square().mean((1, 2)) * geometry.key_dim <= MAX_CONDITION**2).all():
+    if not (inverse.square().mean((1, 2)) * geometry.key_dim <= MAX_CONDITION**2).all():
         raise ValueError(f"a basis must have a condition number of at most {MAX_CONDITION}")
     return torch.stack([matrices.mT, inverse]).float().contiguous()
 
 
 def _change_state(state: Tensor, matrices: Tensor) -> Tensor:
     grouped = state.unflatten(1, (len(matrices), -1))
+    if state.is_cpu and os.getpid() != _FIRST_PROCESS:  # In a forked child, torch would wait for threads that are gone.
+        return torch.from_numpy(matrices[:, None].numpy() @ grouped.numpy()).flatten(1, 2)
     return torch.matmul(matrices[:, None], grouped, out=state.new_empty(grouped.shape)).flatten(1, 2)
 
 

@@ -125,6 +125,16 @@ def checked_token(token: Token, layout: Layout) -> Token:
     return Token(*map(checked, Token._fields, token, shapes))
 
 
+def check_repeated(token: Token, sharers: int) -> None:
+    """Queries and keys may come once for each value head, but the heads of a group must have the same."""
+    groups = torch.stack([token.query.float(), token.key.float()]).unflatten(2, (-1, sharers)).nan_to_num()
+    are_same, message = (groups == groups[:, :, :, :1]).all(), "Value heads that share a key head must have equal keys."
+    if not are_same.is_cpu:
+        torch._assert_async(are_same, message)
+    elif not are_same:
+        raise ValueError(message)
+
+
 _passed: dict[tuple[Any, ...], tuple[int, dict[str, Any]]] = {}
 
 

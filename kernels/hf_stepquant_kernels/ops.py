@@ -22,6 +22,7 @@ from .calls import (
     Requests,
     Token,
     check,
+    check_repeated,
     checked_call,
     checked_pool,
     checked_vector,
@@ -152,6 +153,8 @@ def _through_tokens(
     name: str, kernels: ModuleType, pages: Tensor, token: Token, layout: Layout, requests: Requests, unit_keys: bool
 ) -> Any:
     pool, token = checked_call(pages, token, layout, requests)
+    if token.key.shape[1] * layout.spec.sharers > layout.spec.geometry.value_heads:
+        check_repeated(token, layout.spec.sharers)
     if name == "verify":
         kernels.verify(pool, token, unit_keys, *(results := _new_drafts(pages, layout, requests, token.query)))
         return results
