@@ -6,8 +6,10 @@ from .hooks import generation, saving
 from .hooks.saving import attach_to_folder
 from .model.binding import attach, get_plan
 from .plan import QuantPlan
+from .prefixes import PrefixStore
 
 __all__ = [
+    "PrefixStore",
     "QuantPlan",
     "Statistics",
     "StepQuantRecurrentCache",

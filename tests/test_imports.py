@@ -16,6 +16,7 @@ ORDER = [
     ["hf_stepquant.conversations", "hf_stepquant.calibration"],
     ["hf_stepquant.cache"],
     ["hf_stepquant.hooks"],
+    ["hf_stepquant.prefixes"],
     ["hf_stepquant", "hf_stepquant.seam"],
     ["hf_stepquant_engine"],
     ["hf_stepquant.inspection", "hf_stepquant_vllm", "hf_stepquant_sglang"],
