@@ -14,7 +14,8 @@ from .models.tiny import FAMILIES, random_ids, tiny_model
 
 def tensor_nbytes(cache):
     """The bytes of every tensor in a cache's layers, and of packed pages."""
-    held = [x for layer in cache.layers for x in vars(layer).values()]
+    layers = [*cache.layers, *(layer.attention for layer in cache.layers if hasattr(layer, "attention"))]
+    held = [x for layer in layers for x in vars(layer).values()]
     held += [x for group in held if isinstance(group, dict) for x in group.values()]
     tensors = {id(x): x for x in (getattr(x, "pages", x) for x in held) if isinstance(x, torch.Tensor) and x.ndim}
     return sum(tensor.nbytes for tensor in tensors.values())

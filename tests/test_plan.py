@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import hf_stepquant as sq
 import hf_stepquant_kernels as kernels
-from hf_stepquant.plan import PLAN_FILE
+from hf_stepquant.plan import PLAN_FILE, StateShape
 
 FIXTURES = Path(__file__).parent / "fixtures"
 PLAN = FIXTURES / "plan-v1-readout.safetensors"
@@ -156,3 +156,29 @@ def test_a_plan_that_could_not_be_read_back_is_not_written(tmp_path):
     with pytest.raises(ValueError, match="limit of 1 MiB"):
         sq.QuantPlan.from_pretrained(PLAN).with_evaluation({"log": "x" * 2**20}).save_pretrained(tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_saving_again_keeps_a_files_permissions(tmp_path):
+    (plan := sq.QuantPlan.from_pretrained(PLAN_2)).save_pretrained(tmp_path)
+    (path := tmp_path / PLAN_FILE.name).chmod(0o600)
+    plan.save_pretrained(tmp_path)
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_no_format_version_comes_before_the_first(tmp_path):
+    tensors, metadata = PLAN_FILE.read_whole(PLAN)
+    safetensors.torch.save_file(tensors, path := tmp_path / "plan.safetensors", metadata | {"format_version": "0"})
+    with pytest.raises(ValueError, match="no format version 0"):
+        sq.QuantPlan.from_pretrained(path)
+
+
+@pytest.mark.parametrize("layers", [(2, 0), (1, 1)])
+def test_layers_must_rise(layers):
+    with pytest.raises(ValueError, match="in rising order"):
+        StateShape("test", layers, kernels.Geometry("gdn", 1, 1, 8, 8))
+
+
+def test_the_width_of_updates_is_part_of_the_digest():
+    shape, bits = StateShape("test", (0,), kernels.Geometry("gdn", 1, 1, 8, 8)), torch.full((1, 1, 8), 4)
+    plans = [sq.QuantPlan.build(shape, bits, method="readout", window=4, update_bits=width) for width in (8, 16)]
+    assert plans[0].digest != plans[1].digest

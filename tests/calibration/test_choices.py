@@ -70,3 +70,13 @@ def test_a_gentle_head_that_never_decays_keeps_its_updates():
         token = kernels.Token(*torch.randn(3, 1, 6, 128), log_decay, beta)
         kernels.decode(pages, token, layout, "cpu"), dense_step(state, token, "cpu")
     assert relative_error(kernels.unpack(pages, layout, "cpu")[0, 0], state[0, 0]) < 0.1
+
+
+def test_a_row_that_calibration_never_saw_read_still_has_a_weight():
+    model = tiny_model("kimi_linear")
+    model.model.layers[0].self_attn.q_proj.weight.data[3] = 0
+    for name, weight in model.named_parameters():
+        if name.endswith("dt_bias"):  # The rows of a slow head would be blended anyway.
+            weight.data.fill_(1)
+    impact = sq.collect_statistics(model, random_ids(2, 48)).impact[0, 0]
+    assert impact[3] > 0.005 * impact.mean()

@@ -30,3 +30,9 @@ def test_mixed_rows_each_take_their_own_width():
 def test_a_zero_state_stays_zero():
     for rounding in (round_rows, round_dual_scale):
         assert not rounding(torch.zeros(1, 1, 4, 4), 4).any()
+
+
+def test_dual_scales_round_to_the_nearest_level():
+    state = torch.randn(1, 2, 32, 32)
+    error = round_dual_scale(state, 6) - state
+    assert error.mean().abs() < 0.1 * error.std()

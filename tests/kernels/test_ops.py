@@ -40,6 +40,7 @@ def test_tensors_that_kernels_would_overrun_are_refused(layout):
         ({"token": token._replace(key=token.key[:1])}, "needs key of shape"),
         ({"token": token._replace(value=token.value[..., :8])}, "needs value of shape"),
         ({"token": token._replace(beta=token.beta.double())}, "needs beta of shape"),
+        ({"token": token._replace(key=token.key.int())}, "needs key of shape"),
         ({"requests": Requests(two.float())}, "needs slots of shape"),
         ({"requests": Requests(two, starts=two)}, "needs starts of shape"),
         ({"requests": Requests(fresh=two[:1] > 0)}, "needs fresh of shape"),
@@ -67,3 +68,11 @@ def test_auto_says_once_why_it_falls_back(caplog):
 def test_a_named_backend_never_falls_back():
     with pytest.raises(ValueError, match="'cpu' backend cannot run on meta"):
         kernels.choose_backend("cpu", torch.device("meta"))
+
+
+def test_keys_that_differ_within_a_key_head_are_refused():
+    geometry = kernels.Geometry("gdn", 4, 2, 16, 16)
+    layout = kernels.build_layout(geometry, torch.full((4, 16), 8), method="readout", window=4)
+    pages, token = kernels.pack(make_state(geometry), layout, "cpu"), make_token(kernels.Geometry("gdn", 4, 4, 16, 16))
+    with pytest.raises(ValueError, match="must have equal keys"):
+        kernels.decode(pages, token, layout, "cpu")

@@ -7,8 +7,15 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache, cache_utils
 
 import hf_stepquant as sq
+from hf_stepquant.conversations.tensors import export_layer
 from hf_stepquant.inspection import estimate_plan, plan_memory, published_config
-from hf_stepquant.layers.attention import can_reorder, is_quantised
+from hf_stepquant.layers.attention import (
+    attention_options,
+    can_reorder,
+    is_quantised,
+    quantised_layer,
+    quantised_nbytes,
+)
 from hf_stepquant_kernels.selftest import relative_error
 
 from ..helpers import HQQ, forward, generate, held_nbytes, mixed_plan, stepwise_logits
@@ -130,3 +137,11 @@ def test_a_request_of_the_27b_geometry_is_over_3_8_times_smaller_at_2k_tokens():
     assert held_nbytes(stock) > 3.8 * held_nbytes(packed)
     planned = plan_memory(config, plan, context=2048, attention=attention, dtype=torch.bfloat16)["packed"]
     assert 1 <= planned["per_request"] / held_nbytes(packed) < 1.1  # It counts the most tokens that may be dense.
+
+
+@pytest.mark.parametrize("nbits", [2, 3, 4])
+def test_the_planned_size_of_quantised_attention_is_what_it_holds(nbits):
+    options = attention_options({**HQQ, "nbits": nbits, "q_group_size": 40, "residual_length": 1})
+    (layer := quantised_layer(options)).update(*torch.randn(2, 1, 2, 100, 16))
+    held = sum(x.nbytes for name, x in export_layer(layer).items() if not name.endswith("shape"))
+    assert quantised_nbytes(2 * 2 * 100 * 16 * 4, 4, 100, options) == held

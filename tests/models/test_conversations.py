@@ -273,3 +273,12 @@ def test_a_cache_moves_whole(planned, attention):
     assert cache.to("meta") is cache
     held = [cache.layers[0].conv_states[0], cache.layers[1].keys, *cache.layers[2].state.buffers]
     assert {tensor.device.type for tensor in held} == {"meta"}
+
+
+def test_layers_with_batches_of_different_sizes_are_refused(saved, tmp_path):
+    model, path = saved
+    tensors, metadata = CONVERSATION_FILE.read_whole(path)
+    tensors |= {name: tensor[:1] for name, tensor in tensors.items() if name.startswith("layers.2.")}
+    CONVERSATION_FILE.write(tmp_path, tensors, metadata)
+    with pytest.raises(ValueError, match="batches of different sizes"):
+        Cache.from_pretrained(tmp_path, model)

@@ -206,3 +206,8 @@ def test_a_cache_of_one_plan_with_the_name_of_another(planned):
     other = {"cache_implementation": "stepquant", "cache_config": {"plan": mixed_plan(planned, "paper", [4])}}
     with pytest.raises(ValueError, match="holds another plan"):
         generate(planned, first.sequences, cache=cache, **other)
+
+
+def test_a_static_cache_grows_to_fit_what_is_generated(model):
+    _, cache = generate(model, random_ids(2, 12), 6, max_cache_len=8, disable_compile=True)
+    assert cache.layers[1].max_cache_len == 17

@@ -44,10 +44,9 @@ def refused(model, tmp_path):
     "make_config",
     [
         lambda: AutoConfig.for_model("llama", vocab_size=96, hidden_size=32, num_hidden_layers=1, intermediate_size=8),
-        lambda: AutoConfig.for_model("mamba", vocab_size=96, hidden_size=8, num_hidden_layers=1),
         lambda: tiny_model("qwen3_next", layer_types=["full_attention"] * 3).config,
     ],
-    ids=["llama", "mamba", "attention only"],
+    ids=["llama", "attention only"],
 )
 def test_a_model_with_no_delta_rule_layer(model, make_config):
     other = AutoModelForCausalLM.from_config(make_config())
@@ -215,12 +214,9 @@ def test_a_kernel_that_replaces_a_whole_layer():
             call(model, random_ids())
 
 
-def test_a_mamba_hybrid_keeps_its_own_state():
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
-    mamba = {"mamba_n_heads": 2, "mamba_d_state": 4, "mamba_chunk_size": 8, "attn_layer_indices": [1]}
-    config = AutoConfig.for_model("bamba", vocab_size=96, num_hidden_layers=2, **sizes, **mamba)
-    other = AutoModelForCausalLM.from_config(config)
-    with pytest.raises(ValueError, match="no delta-rule or Mamba2 layer"):
+def test_a_mamba1_model_is_refused_by_that_name_and_keeps_its_own_state():
+    other = AutoModelForCausalLM.from_config(AutoConfig.for_model("mamba", vocab_size=96, hidden_size=8))
+    with pytest.raises(ValueError, match="has Mamba1 layers"):
         generate(other, random_ids())
-    _, cache = generate(other, random_ids(), cache_implementation="dynamic")
+    _, cache = generate(other, random_ids(), 1, cache_implementation="dynamic")
     assert type(cache.layers[0].recurrent_states[0]) is torch.Tensor

@@ -48,7 +48,7 @@ print(hf_stepquant.get_plan(model).digest)
 
 def test_the_folder_holds_nothing_that_would_stop_stock_transformers(saved):
     model, folder = saved
-    assert "stepquant" not in (folder / "generation_config.json").read_text()
+    assert not any(word in (folder / "generation_config.json").read_text() for word in ("stepquant", "cache_config"))
     assert [path.name for path in folder.glob("*.safetensors")] == ["model.safetensors"]
     assert os.listdir(folder / "stepquant") == ["plan.safetensors"]
     assert model.generation_config.cache_implementation == "stepquant"
