@@ -41,11 +41,13 @@ def main() -> None:
         )
         for method in ("paper", "readout")
     )
-    contenders = [FP32, *plain_formats(paper.shape)[:2], packed("no plan", "plan", uncalibrated_plan(paper.shape))]
+    contenders = [FP32, *plain_formats(paper.shape)[:-2], packed("no plan", "plan", uncalibrated_plan(paper.shape))]
     for nominal in (6, 4):
         contenders.append(published := paper_plan(paper, nominal))
         contenders.append(packed(f"readout, the bytes of nominal {nominal}", "readout", readout.plan(published.bits)))
-    contenders += [packed(f"readout, {bits} bits", "readout", readout.plan(bits)) for bits in (10, 8, 6, 5.5, 4, 3, 2)]
+    contenders += [
+        packed(f"readout, {bits} bits", "readout", readout.plan(bits)) for bits in (10, 8, 7, 6, 5.5, 5, 4, 3.5, 3, 2)
+    ]
     contenders += [
         packed(f"{bits} bits, equal layers", "plan", readout.plan(bits, equal_layers=True)) for bits in (6, 4)
     ]
