@@ -73,7 +73,7 @@ def count_step(layers: Layers, report: Report, batch: int, drafts: int) -> dict[
     report.counts_waits = True
     with contextlib.ExitStack() as stack:
         for layer in layers.layers:
-            name = "_forward_core" if hasattr(layer, "_forward_core") else "_forward"
+            name = next(name for name in ("_forward_core", "_forward", "conv_ssm_forward") if hasattr(layer, name))
             stack.enter_context(mock.patch.object(layer, name, within(counter, getattr(layer, name))))
         layers.forward(hidden, metadata)
     report.counts_waits, count = False, len(layers.layers)
@@ -121,7 +121,9 @@ def measure(name: str, drafts: int, settings: argparse.Namespace) -> dict[str, A
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--geometries", nargs="+", choices=SHAPES, default=["qwen3.8-27b", "kimi-linear-48b"])
+    parser.add_argument(
+        "--geometries", nargs="+", choices=SHAPES, default=["qwen3.8-27b", "kimi-linear-48b", "nemotron-3-nano"]
+    )
     parser.add_argument("--drafts", type=int, nargs="+", default=[0, 3])
     parser.add_argument("--layers", type=int, default=12)
     parser.add_argument("--batch", type=int, default=8)

@@ -63,7 +63,8 @@ def _convolve_shares(first_thread: int, end_thread: int, job: Convolution) -> No
         first, length, slot, row = table[entry], table[entry + 1] - table[entry], table[entry + 2], table[entry + 3]
         for token in range(length):
             for channel in range(low, high, LANES):
-                x, left = splat(0), job.channels - channel
+                left = job.channels - channel
+                x = load_as(job.taps + 4 * (job.width * job.channels + channel), FP32, left)  # the bias
                 for lag in range(job.width):
                     taps = load_as(job.taps + 4 * (lag * job.channels + channel), FP32, left)
                     x += taps * _input(job, first, slot, row, token + lag, channel)
@@ -76,7 +77,9 @@ def _convolve_shares(first_thread: int, end_thread: int, job: Convolution) -> No
                 store_as(_state_at(job, slot, kept, channel), job.state_dtype, job.channels - channel, x)
 
 
-def convolve(inputs: Tensor, weight: Tensor, states: Tensor, requests: Tensor, keeps_drafts: bool) -> Tensor:
+def convolve(
+    inputs: Tensor, weight: Tensor, states: Tensor, requests: Tensor, keeps_drafts: bool, bias: Tensor | None = None
+) -> Tensor:
     """FP32 outputs for `[T, channels]` inputs and a `[channels, width]` weight. Tokens past all requests give zero.
 
     Args:
@@ -85,8 +88,8 @@ def convolve(inputs: Tensor, weight: Tensor, states: Tensor, requests: Tensor, k
         requests: See `Convolution`. A negative slot is not written, and a negative row starts from zero.
     """
     inputs = inputs if inputs.stride(1) == 1 else inputs.contiguous()
-    taps, requests = weight.T.float().contiguous(), requests.long().contiguous()
-    (width, channels), (pool, rows, _) = taps.shape, states.shape
+    (channels, width), (pool, rows, _), requests = weight.shape, states.shape, requests.long().contiguous()
+    taps = torch.cat([weight.T, weight.new_zeros(1, channels) if bias is None else bias[None]]).float().contiguous()
     if inputs.shape[1] != channels or states.shape[2] != channels or states.stride(2) != 1 or rows < width - 1:
         raise ValueError(f"The inputs and states must have {channels} contiguous channels, and {width - 1} rows.")
     outputs, reached = torch.empty(inputs.shape, dtype=torch.float32), 0

@@ -7,7 +7,7 @@ from hf_stepquant.model.families import RULES, state_shape
 from hf_stepquant.plan import StateShape
 from hf_stepquant_kernels import Geometry
 
-FAMILIES = ("qwen3_next", "qwen3_5", "qwen3_5_moe", "kimi_linear")
+FAMILIES = ("qwen3_next", "qwen3_5", "qwen3_5_moe", "kimi_linear", "nemotron_h", "granitemoehybrid")
 
 
 def served_shape(text_config: Any, layers: Sequence[int] | None = None) -> StateShape:
@@ -28,8 +28,28 @@ def served_shape(text_config: Any, layers: Sequence[int] | None = None) -> State
     return StateShape(family, layers, Geometry("kda", heads, heads, width, width))
 
 
+def can_share(geometry: Geometry, processes: int) -> bool:
+    """Whether tensor-parallel processes can divide the heads. Each gets a copy of Mamba2's only group."""
+    is_copied = geometry.key_heads == 1 and not geometry.erases
+    return geometry.value_heads % processes == 0 and (is_copied or geometry.key_heads % processes == 0)
+
+
+def attention_layers(text_config: Any, shape: StateShape) -> int:
+    """How many there are. In Nemotron-H, an MLP is a layer of its own."""
+    stateless = sum(kind in ("mlp", "moe") for kind in getattr(text_config, "layers_block_type", None) or ())
+    return text_config.num_hidden_layers - len(shape.layers) - stateless
+
+
 def attention_values(text_config: Any, tensor_parallel: int) -> int:
     """The keys and values that one process caches for a token, in one attention layer."""
     if text_config.model_type == "kimi_linear":
         return text_config.kv_lora_rank + text_config.qk_rope_head_dim
-    return 2 * max(text_config.num_key_value_heads // tensor_parallel, 1) * text_config.head_dim
+    width = getattr(text_config, "head_dim", None) or text_config.hidden_size // text_config.num_attention_heads
+    return 2 * max(text_config.num_key_value_heads // tensor_parallel, 1) * width
+
+
+def convolution_values(text_config: Any, shape: StateShape, tensor_parallel: int, drafts: int = 0) -> int:
+    """The inputs that one process keeps for a request's convolution, in one layer."""
+    names, share = ("linear_conv_kernel_dim", "conv_kernel", "mamba_d_conv"), shape.share(tensor_parallel).geometry
+    width = next(getattr(text_config, name) for name in names if hasattr(text_config, name))
+    return (2 * share.key_heads * share.key_dim + share.value_heads * share.value_dim) * (width - 1 + drafts)

@@ -1,6 +1,7 @@
 """A step on the CPU, where each layer's update is whole as soon as it is called."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,8 +43,8 @@ class CpuStates(States):
     def verify(
         self, layer: int, pages: Tensor, requests: Requests, token: Token, gates: Gates, output: Tensor, records: Tensor
     ) -> None:
-        result, made = kernels.verify(pages, gates.applied(token), self.layouts[layer], self.backend, requests)
-        output.copy_(result)
+        result, made = self._run(kernels.verify, pages, token, gates, self.layouts[layer], requests)
+        output.copy_(gates.with_skip(result, token))
         records.flatten(0, 1)[: len(made)] = made
 
     def commit(self, pools: Mapping[int, Tensor], records: Tensor, requests: Requests, counts: Tensor) -> None:
@@ -53,18 +54,21 @@ class CpuStates(States):
     def end(self) -> None:
         pass
 
+    def _run(self, operator: Any, pages: Tensor, token: Token, gates: Gates, layout: Layout, requests: Requests) -> Any:
+        return operator(pages, gates.applied(token), layout, self.backend, requests, unit_keys=self.unit_keys)
+
     def _decode(
         self, layout: Layout, pages: Tensor, requests: Requests, token: Token, gates: Gates, output: Tensor
     ) -> None:
-        output.copy_(kernels.decode(pages, gates.applied(token), layout, self.backend, requests))
+        output.copy_(gates.with_skip(self._run(kernels.decode, pages, token, gates, layout, requests), token))
 
     def _verify_in_frames(
         self, layout: Layout, frames: Tensor, group: Group, token: Token, gates: Gates, output: Tensor
     ) -> None:
         pages, (_, starts, _, padding) = self.frame.pages(frames), group.requests
         assert starts is not None
-        result, records = kernels.verify(pages, gates.applied(token), layout, self.backend, group.requests)
-        output.copy_(result)
+        result, records = self._run(kernels.verify, pages, token, gates, layout, group.requests)
+        output.copy_(gates.with_skip(result, token))
         lengths = starts.diff() * (group.slots != padding)
         request, place = (torch.arange(self.frame.drafts + 1) < lengths[:, None]).nonzero(as_tuple=True)
         self.frame.records(frames)[group.slots[request], place] = records[starts[request] + place].flatten(1)
@@ -72,4 +76,4 @@ class CpuStates(States):
     def _prefill(
         self, layout: Layout, pages: Tensor, prompts: Prompts, token: Token, gates: Gates, chunk: Chunk
     ) -> Tensor:
-        return kernels.prefill(pages, gates.applied(token), layout, self.backend, prompts.requests)
+        return gates.with_skip(self._run(kernels.prefill, pages, token, gates, layout, prompts.requests), token)

@@ -84,7 +84,7 @@ class GpuStates(States):
         self, layer: int, pages: Tensor, requests: Requests, token: Token, gates: Gates, output: Tensor, records: Tensor
     ) -> None:
         pool, token = checked_call(pages, token, self.layouts[layer], requests)
-        draft(prepare(pool, token, True, output, gates, records.shape[1]), records.shape[1], records)
+        draft(prepare(pool, token, self.unit_keys, output, gates, records.shape[1]), records.shape[1], records)
 
     def commit(self, pools: Mapping[int, Tensor], records: Tensor, requests: Requests, counts: Tensor) -> None:
         require_commit(next(iter(self.layouts.values())), self.backlog.constants)
@@ -101,14 +101,16 @@ class GpuStates(States):
         pool, token = checked_call(pages, token, layout, requests)
         if not self.backlog.has_room_for(pool.size):
             self.backlog.flush()
-        self.backlog.step(prepare(pool, token, True, output, gates))
+        self.backlog.step(prepare(pool, token, self.unit_keys, output, gates))
 
     def _verify_in_frames(
         self, layout: Layout, frames: Tensor, group: Group, token: Token, gates: Gates, output: Tensor
     ) -> None:
         frame = self.frame
         pool, token = checked_call(frame.pages(frames), token, layout, group.requests)
-        draft(prepare(pool, token, True, output, gates, frame.drafts + 1), frame.drafts + 1, frame.page_nbytes)
+        draft(
+            prepare(pool, token, self.unit_keys, output, gates, frame.drafts + 1), frame.drafts + 1, frame.page_nbytes
+        )
 
     def _prefill(
         self, layout: Layout, pages: Tensor, prompts: Prompts, token: Token, gates: Gates, chunk: Chunk

@@ -42,6 +42,7 @@ class States(abc.ABC):
     ) -> None:
         """`share` is this process's rank and the number of processes that divide the heads."""
         self.frame, self.device = frame, device
+        self.unit_keys = plan.shape.geometry.erases  # Mamba2 normalises nothing.
         self.layouts: dict[int, Layout] = {index: plan.layout(index, device, share) for index in plan.shape.layers}
 
     def tables_of(self, layer: int) -> tuple[Tensor, ...]:

@@ -9,7 +9,7 @@ from sglang.srt.utils import is_cpu, is_hip
 
 from hf_stepquant import QuantPlan
 from hf_stepquant_engine import load_plan
-from hf_stepquant_engine.families import served_shape
+from hf_stepquant_engine.families import can_share, served_shape
 
 from . import VARIABLE, option
 
@@ -76,7 +76,7 @@ def load(model_config: Any) -> QuantPlan:
                 get_spec().speculative_algorithm is not None and (get_spec().speculative_eagle_topk or 1) > 1
             ),
             "--cuda-graph-backend-prefill full": get_exec().graph.cuda_graph_config.prefill.backend == "full",
-            f"--tp-size {processes} for {shape.geometry.key_heads} key heads": shape.geometry.key_heads % processes,
+            f"--tp-size {processes} for {shape.geometry.key_heads} key heads": not can_share(shape.geometry, processes),
         }
     )
     return load_plan(option(), shape, model_config.model_path, text, get_model().revision)

@@ -8,6 +8,7 @@ from typing import Any
 
 from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.layers.attention import attention_registry, hybrid_linear_attn_backend
+from sglang.srt.layers.attention.mamba import mamba
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 from sglang.srt.mem_cache.memory_pool import MambaPool
 from sglang.srt.model_executor.model_runner import ModelRunner
@@ -21,11 +22,12 @@ from sglang.srt.runtime_context import (
     linear_attn_tp_size,
 )
 
-from hf_stepquant_engine.families import attention_values
+from hf_stepquant_engine.families import attention_layers, attention_values
 
-from . import wrap
-from .backend import PACKED_BACKENDS, PackedBackend
+from . import mamba2, wrap
+from .backend import PackedBackend
 from .capacity import STOCK_RATIO, Costs, slots_in
+from .delta import PACKED_BACKENDS
 from .pool import SlotLayout
 from .startup import load
 
@@ -76,7 +78,7 @@ class Worker:
     def _costs(self, configurator: Any) -> Costs:
         text, shape = configurator.model_config.hf_text_config, self.plan.shape
         slot = configurator.mambaish_config.mamba2_cache_params.mamba_cache_per_req
-        values = attention_values(text, get_parallel().attn_tp_size) * (text.num_hidden_layers - len(shape.layers))
+        values = attention_values(text, get_parallel().attn_tp_size) * attention_layers(text, shape)
         bf16_slot = slot - self.layout.nbytes + 2 * shape.values // self.share[1]
         return Costs(
             slot, bf16_slot, values * configurator.kv_cache_dtype.itemsize, configurator._calculate_mamba_ratio()
@@ -106,6 +108,12 @@ class Worker:
         self.backend.bind(self.plan, self.share)
         return self.backend
 
+    def make_mamba2_backend(self, stock: Callable[..., Any], backend: Any, runner: Any) -> None:
+        stock(backend, runner)
+        if not runner.is_draft_worker:
+            backend.__class__, self.backend = mamba2.PackedMamba2Backend, backend
+            backend.bind(self.plan, self.share)
+
     def commit(self, stock: Callable[..., Any], caches: Any, *accepted: Any, **options: Any) -> None:
         self.backend.commit(*accepted)
         stock(caches, *accepted, **options | {"skip_ssm": True})  # The convolution states.
@@ -121,3 +129,6 @@ def prepare() -> None:
     wrap(MambaPool, "__init__", worker.make_pool)
     wrap(attention_registry, "_create_linear_attention_backend", worker.make_backend)
     wrap(hybrid_linear_attn_backend, "scatter_mamba_states_after_mtp_verify", worker.commit)
+    wrap(hybrid_linear_attn_backend.Mamba2AttnBackend, "__init__", worker.make_mamba2_backend)
+    wrap(hybrid_linear_attn_backend, "track_mamba_states_if_needed", mamba2.copy_checkpoints)
+    wrap(mamba, "selective_state_update", mamba2.update_state)

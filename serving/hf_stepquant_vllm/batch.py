@@ -21,8 +21,28 @@ def _vector(column: Tensor) -> Tensor:
     return aligned(column) if column.stride(0) == 1 else column.new_empty(len(column)).copy_(column)
 
 
+def _mamba2_groups(metadata: Any, most_prompts: int) -> list[Group]:
+    """Those that decode come first. If the engine drafts at all, they all count as having drafts."""
+    groups, count, decoded = [], metadata.num_decodes, metadata.num_decode_tokens
+    if count:
+        slots, starts = _vector(metadata.state_indices_tensor_d[:count, 0]), metadata.query_start_loc_d
+        if starts is None:
+            groups.append(Group(slice(count), Requests(slots, padding=PADDING), None, count))
+        else:
+            requests = Requests(slots, starts[: count + 1], None, PADDING)
+            groups.append(Group(slice(decoded), requests, metadata.num_accepted_tokens[:count]))
+    if metadata.num_prefills:
+        slots, tokens = _vector(metadata.state_indices_tensor_p), metadata.num_prefill_tokens
+        requests = Requests(slots, metadata.query_start_loc_p, ~metadata.has_initial_states_p, PADDING)
+        prompts = Prompts(slice(0, tokens), requests).in_pieces(most_prompts)
+        groups.append(Group(slice(decoded, decoded + tokens), requests, prompts=(*prompts,)))
+    return groups
+
+
 def groups_of(metadata: Any, most_prompts: int) -> list[Group]:
-    """Requests with drafts, and those without. `metadata` is a `GDNAttentionMetadata`."""
+    """Requests with drafts, and those without, from a `GDNAttentionMetadata` or a `Mamba2AttentionMetadata`."""
+    if hasattr(metadata, "state_indices_tensor_d"):
+        return _mamba2_groups(metadata, most_prompts)
     groups, everything, drafting = [], slice(metadata.num_actual_tokens), metadata.num_spec_decodes
     if drafting:
         slots, starts = metadata.spec_state_indices_tensor[:drafting, 0], metadata.spec_query_start_loc[: drafting + 1]

@@ -16,7 +16,7 @@ from hf_stepquant_engine import Group
 from .batch import PADDING
 
 
-def on_cpu(inputs: Tensor, weight: Tensor, history: Tensor, group: Group, metadata: Any) -> Tensor:
+def on_cpu(inputs: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor, group: Group, metadata: Any) -> Tensor:
     from hf_stepquant_engine.convolution import convolve
 
     slots, (_, starts, fresh, _) = group.slots.long(), group.requests
@@ -26,22 +26,22 @@ def on_cpu(inputs: Tensor, weight: Tensor, history: Tensor, group: Group, metada
     has_history = is_real if fresh is None else is_real & ~fresh
     rows = torch.where(has_history, 0 if group.accepted is None else group.accepted.long() - 1, -1)
     requests = torch.stack([starts[:-1], starts[1:], places.where(is_real, -1), rows], dim=1)
-    outputs = convolve(inputs, weight, held, requests, keeps_drafts=group.accepted is not None)
+    outputs = convolve(inputs, weight, held, requests, group.accepted is not None, bias)
     if is_strided:
         history[slots[is_real]] = held[is_real]
     return outputs
 
 
-def on_gpu(inputs: Tensor, weight: Tensor, history: Tensor, group: Group, metadata: Any) -> Tensor:
+def on_gpu(inputs: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor, group: Group, metadata: Any) -> Tensor:
     slots, starts, fresh, _ = group.requests
     if fresh is not None:
-        has_history = ~fresh if metadata is None else metadata.has_initial_state
+        has_history = metadata.has_initial_state if hasattr(metadata, "has_initial_state") else ~fresh
         requests = {"cache_indices": slots, "query_start_loc": starts, "has_initial_state": has_history}
         options = {"activation": "silu", "metadata": metadata}
-        return causal_conv1d.causal_conv1d_fn(inputs.T, weight, None, history.mT, **options, **requests).T
+        return causal_conv1d.causal_conv1d_fn(inputs.T, weight, bias, history.mT, **options, **requests).T
     drafts: dict[str, Any] = {}
     if group.accepted is not None:
         longest = history.shape[1] - weight.shape[1] + 2
         drafts = {"num_accepted_tokens": group.accepted, "query_start_loc": starts, "max_query_len": longest}
     outputs = torch.empty(inputs.shape, dtype=inputs.dtype, device=inputs.device)
-    return causal_conv1d.causal_conv1d_update(inputs, history.mT, weight, None, "silu", slots, out=outputs, **drafts)
+    return causal_conv1d.causal_conv1d_update(inputs, history.mT, weight, bias, "silu", slots, out=outputs, **drafts)

@@ -1,12 +1,13 @@
 """What vLLM's recurrent layers need in order to keep a packed state, whatever their family."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from vllm.forward_context import get_forward_context
-from vllm.model_executor.layers.mamba.gdn.base import GatedDeltaNetAttention
+from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
 from hf_stepquant_engine import Group, Prompts
@@ -17,7 +18,7 @@ from .batch import aligned, rehearsals
 from .model import PackedModel
 
 
-class PackedMixin(GatedDeltaNetAttention):
+class PackedMixin(MambaBase):
     """Comes before a stock layer among a class's bases, and replaces its second state with a frame.
 
     A family supplies `gates`, `split` and `chunk`.
@@ -55,6 +56,15 @@ class PackedMixin(GatedDeltaNetAttention):
     def get_state_dtype(self) -> tuple[torch.dtype, ...]:
         return super().get_state_dtype()[0], torch.uint8
 
+    def tune_in_fp32(self, tune: Callable[..., None], inputs: Tensor, *arguments: Any) -> None:
+        """vLLM tunes its kernel for prompts while memory is still free, for the state's dtype. `chunk` gives FP32."""
+        if inputs.is_cuda:
+            self.__dict__["get_state_dtype"] = lambda: (inputs.dtype, torch.float32)
+            try:
+                tune(inputs, *arguments)
+            finally:
+                del self.__dict__["get_state_dtype"]
+
     def get_kv_cache_spec(self, vllm_config: Any) -> Any:
         """Ask for no extra pages for drafts. From vLLM 0.35, `worker._take_no_pages_for_drafts` does this."""
         return dataclasses.replace(super().get_kv_cache_spec(vllm_config), num_speculative_blocks=0)
@@ -88,12 +98,13 @@ class PackedMixin(GatedDeltaNetAttention):
         # On some CPUs vLLM rearranges the weight for a kernel of its own.
         weight = getattr(self.conv1d, "_cpu_unpacked_conv_weight", self.conv1d.weight).flatten(1)
         convolve = convolution.on_gpu if states.backend == "triton" else convolution.on_cpu
-        convolved = convolve(inputs, weight, history.mT if is_conv_state_dim_first() else history, group, metadata)
+        history = history.mT if is_conv_state_dim_first() else history
+        convolved = convolve(inputs, weight, self.conv1d.bias, history, group, metadata)
 
         def chunk(prompts: Prompts, dense: Tensor) -> tuple[Tensor, Tensor]:
             starts = prompts.requests.starts
             assert starts is not None
-            known = metadata if starts is getattr(metadata, "prefill_query_start_loc", None) else None
+            known = metadata if prompts.rows == slice(None) else None
             given = (aligned(tensor[prompts.tokens]) for tensor in (convolved, gate, beta))
             result, dense = self.chunk(*given, states=dense.mT.contiguous(), starts=starts, metadata=known)
             return result, dense.mT

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.third_party.flash_linear_attention.ops import fused_post_conv_prep
@@ -21,16 +20,8 @@ class PackedQwenLayer(PackedMixin, QwenGatedDeltaNetAttention):
         self._checkpoint_alignment = None
 
     def _forward_core(self, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> None:
-        if not self.advance(mixed_qkv, a, b, core_attn_out) and mixed_qkv.is_cuda:
-            self._tune_chunk_kernel(mixed_qkv)
-
-    def _tune_chunk_kernel(self, inputs: Tensor) -> None:
-        """vLLM tunes it while memory is still free, for the state's dtype. `chunk` gives it FP32."""
-        self.__dict__["get_state_dtype"] = lambda: (inputs.dtype, torch.float32)
-        try:
-            self._warmup_prefill_kernels(inputs, 0)
-        finally:
-            del self.__dict__["get_state_dtype"]
+        if not self.advance(mixed_qkv, a, b, core_attn_out):
+            self.tune_in_fp32(self._warmup_prefill_kernels, mixed_qkv, 0)
 
     def gates(self) -> Gates:
         return Gates(self.A_log, self.dt_bias, None, getattr(self, "beta_scale", 1.0))

@@ -9,7 +9,7 @@ from vllm.platforms import current_platform
 from hf_stepquant import QuantPlan
 from hf_stepquant.plan import StateShape
 from hf_stepquant_engine import Frame, cost_of, load_plan
-from hf_stepquant_engine.families import served_shape
+from hf_stepquant_engine.families import can_share, served_shape
 
 from . import OPTION, option_of
 
@@ -28,7 +28,7 @@ def _refuse_options(config: Any, shape: StateShape) -> None:
         "--kv-transfer-config": config.kv_transfer_config is not None,
         "--kv-offloading-size": cache.kv_offloading_size is not None,
         f"--tensor-parallel-size {processes.tensor_parallel_size} for {shape.geometry.key_heads} key heads": (
-            shape.geometry.key_heads % processes.tensor_parallel_size
+            not can_share(shape.geometry, processes.tensor_parallel_size)
         ),
         "drafts under VLLM_SSM_CONV_STATE_LAYOUT=DS": drafting is not None and is_conv_state_dim_first(),
         "a draft model that has a recurrent state": (

@@ -17,7 +17,11 @@ from .layer import PackedMixin
 from .model import PackedModel
 from .startup import load
 
-_LAYERS = {"gdn": (".qwen", "PackedQwenLayer"), "kda": (".kimi", "PackedKimiLayer")}
+_LAYERS = {
+    "gdn": (".qwen", "PackedQwenLayer"),
+    "kda": (".kimi", "PackedKimiLayer"),
+    "mamba2": (".mamba2", "PackedMamba2Layer"),
+}
 
 
 def prepare(config: Any) -> None:

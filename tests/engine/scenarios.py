@@ -24,6 +24,8 @@ class Engine:
         self.states = states_for(backend, self.device)(self.plan, self.frame, (0, 1), self.device, 8)
         decays = geometry.value_heads * (geometry.key_dim if geometry.gate == "kda" else 1)
         self.gates = Gates(torch.randn(geometry.value_heads) - 3, torch.randn(decays), floor, 1.5)
+        if not geometry.erases:
+            self.gates = Gates(-self.gates.rate.exp(), self.gates.bias - 2, skip=torch.randn(geometry.value_heads))
         self.exact, self.pools = make_state(geometry, 5), {}
         for layer in LAYERS:
             frames = torch.zeros(5, *self.frame.shape, dtype=torch.uint8)
@@ -37,11 +39,14 @@ class Engine:
         geometry = self.plan.shape.geometry
         token, starts = make_token(geometry, sum(lengths)), torch.tensor([0, *lengths]).cumsum(0).int()
         expected = torch.zeros_like(token.value)
+        if not geometry.erases:  # On the CPU, padding would get the skip.
+            token.value[torch.tensor(slots).repeat_interleave(torch.tensor(lengths)) == PADDING] = 0
         for slot, first, length, kept in zip(slots, starts, lengths, standing or lengths, strict=False):
             state = self.exact[slot, None]
             for turn in range(length if slot != PADDING else 0):
                 one = self.gates.applied(Token(*(x[first + turn, None] for x in token)))
-                expected[first + turn], state, _ = step_dense(state, one, True, self.plan.layout(0))
+                read, state, _ = step_dense(state, one, geometry.erases, self.plan.layout(0))
+                expected[first + turn] = read + (0 if geometry.erases else self.gates.skip[:, None] * one.value)
                 if turn + 1 == kept:
                     self.exact[slot] = state[0]
 
@@ -52,7 +57,7 @@ class Engine:
             group = Group(slice(None), requests, torch.tensor(accepted).int().to(self.device))
         shares = ((0, 1, 4), (2,), (5,))
         self.states.begin((group, {layer: self.pools[layer] for layer in share}) for share in shares)
-        gates = self.gates._replace(log_rate=self.gates.log_rate.to(self.device), bias=self.gates.bias.to(self.device))
+        gates = Gates(*(x.to(self.device) if isinstance(x, torch.Tensor) else x for x in self.gates))
         for layer, frames in self.pools.items():
             output = torch.full(expected.shape, torch.nan, device=self.device)
             self.states.advance(layer, frames, group, Token(*(x.to(self.device) for x in token)), gates, output, None)

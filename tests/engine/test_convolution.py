@@ -12,16 +12,18 @@ WIDTH, DRAFTS = 4, 3
 def test_each_request_continues_its_history_as_torch_convolves_it(channels, dtype, keeps_drafts):
     inputs, weight = 3 * torch.randn(16, 2 * channels).to(dtype)[:, :channels], torch.randn(channels, WIDTH).to(dtype)
     pool = torch.randn(6, 2, WIDTH - 1 + DRAFTS, channels).to(dtype)
+    bias = torch.randn(channels).to(dtype) if channels % 2 else None
     expected_pool, expected = pool.clone(), torch.zeros(inputs.shape)
     requests = [(0, 1, 3, 0), (1, 5, 1, DRAFTS), (5, 7, 4, -1), (7, 8, -1, -1), (8, 8, 2, 0), (8, 14, 0, 1)]
     for first, end, slot, row in (request for request in requests if request[0] < request[1]):
         history = pool[slot, 0, row : row + WIDTH - 1] if row >= 0 else inputs.new_zeros(WIDTH - 1, channels)
         joined = torch.cat([history, inputs[first:end]])
-        expected[first:end] = F.silu(F.conv1d(joined.T.float(), weight[:, None].float(), groups=channels)).T
+        convolved = F.conv1d(joined.T.float(), weight[:, None].float(), groups=channels).T
+        expected[first:end] = F.silu(convolved if bias is None else convolved + bias)
         kept = joined[1 : WIDTH + DRAFTS] if keeps_drafts else joined[1 - WIDTH :]
         if slot >= 0:
             expected_pool[slot, 0, : len(kept)] = kept
-    outputs = convolve(inputs, weight, pool[:, 0], torch.tensor(requests), keeps_drafts)
+    outputs = convolve(inputs, weight, pool[:, 0], torch.tensor(requests), keeps_drafts, bias)
     torch.testing.assert_close(outputs, expected)
     assert torch.equal(pool, expected_pool)
 

@@ -3,13 +3,17 @@
 import pytest
 import torch
 
-from hf_stepquant_engine import Prompts
+from hf_stepquant import QuantPlan
+from hf_stepquant.plan import StateShape
+from hf_stepquant_engine import Frame, Prompts
 from hf_stepquant_kernels import Geometry, Requests
 
 from .scenarios import decode_out_of_step, draft_and_copy
 
 geometries = pytest.mark.parametrize(
-    "geometry", [Geometry("gdn", 4, 2, 32, 64), Geometry("kda", 2, 2, 32, 32)], ids=str
+    "geometry",
+    [Geometry("gdn", 4, 2, 32, 64), Geometry("kda", 2, 2, 32, 32), Geometry("mamba2", 4, 1, 64, 32)],
+    ids=str,
 )
 
 
@@ -34,3 +38,10 @@ def test_prompts_come_in_pieces_that_count_their_own_tokens_and_leave_out_paddin
         (slice(2, 6), [5, 6], [0, 3, 4], [False, False]),
         (slice(6, 11), [7, 0], [0, 5, 5], [True, False]),
     ]
+
+
+@pytest.mark.parametrize("key_dim", [5, 6, 7])
+def test_frames_and_their_records_start_at_multiples_of_16_bytes(key_dim):
+    shape = StateShape("test", (0,), Geometry("gdn", 1, 1, key_dim, 8))
+    plan = QuantPlan.build(shape, torch.full((1, 1, key_dim), 4), method="readout", window=1)
+    assert Frame.of(plan, 1, 0).end % 16 == Frame.of(plan, 1, 2).records_start % 16 == 0

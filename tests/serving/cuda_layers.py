@@ -22,17 +22,20 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed import cleanup_dist_env_and_memory, init_distributed_environment, initialize_model_parallel
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.mamba import mamba_mixer2
 from vllm.model_executor.layers.mamba.gdn import kimi_gdn_linear_attn, qwen_gdn_linear_attn
-from vllm.model_executor.layers.mamba.ops import causal_conv1d
+from vllm.model_executor.layers.mamba.ops import causal_conv1d, mamba_ssm, ssd_combined
 from vllm.platforms import current_platform
 from vllm.transformers_utils.configs.kimi_linear import KimiLinearConfig
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadataBuilder
+from vllm.v1.attention.backends.mamba2_attn import Mamba2AttentionMetadataBuilder
 
 from hf_stepquant_engine import Frame
 from hf_stepquant_vllm.kimi import PackedKimiLayer
 from hf_stepquant_vllm.layer import PackedMixin
+from hf_stepquant_vllm.mamba2 import PackedMamba2Layer
 from hf_stepquant_vllm.model import PackedModel
 from hf_stepquant_vllm.qwen import PackedQwenLayer
 
@@ -40,15 +43,15 @@ HIDDEN = 64
 CACHE_GROUPS = 3  # as in a model with three recurrent layers to each attention layer
 
 
-def _cuda_convolution():
-    """On a CPU, the last lines of this module replace its Triton functions."""
-    spec = importlib.util.find_spec(causal_conv1d.__name__)
+def _as_on_cuda(stock):
+    """On a CPU, the last lines of some modules replace their Triton functions."""
+    spec = importlib.util.find_spec(stock.__name__)
     with mock.patch.object(current_platform, "is_cpu", return_value=False):
         spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     return module
 
 
-_CONVOLUTION = _cuda_convolution()
+_CONVOLUTION, _SCAN, _STEP = map(_as_on_cuda, (causal_conv1d, ssd_combined, mamba_ssm))
 
 
 @contextlib.contextmanager
@@ -62,7 +65,10 @@ def cuda_kernels():
                 kimi_gdn_linear_attn, "gather_initial_states", lambda pool, slots, _: 0 * pool[slots].nan_to_num()
             )
         )
-        for user in (causal_conv1d, qwen_gdn_linear_attn, kimi_gdn_linear_attn):
+        for module, name in ((_SCAN, "mamba_chunk_scan_combined_varlen"), (_STEP, "selective_state_update")):
+            stack.enter_context(mock.patch.object(mamba_mixer2, name, getattr(module, name)))
+        stack.enter_context(mock.patch("torch.accelerator.device_index", contextlib.nullcontext))
+        for user in (causal_conv1d, qwen_gdn_linear_attn, kimi_gdn_linear_attn, mamba_mixer2):
             for name in ("causal_conv1d_fn", "causal_conv1d_update"):
                 stack.enter_context(mock.patch.object(user, name, getattr(_CONVOLUTION, name)))
         yield
@@ -70,13 +76,13 @@ def cuda_kernels():
 
 @contextlib.contextmanager
 def configured(geometry, drafts=0, dtype="bfloat16", **options):
-    """vLLM's config for a Qwen3.5 with those heads. Kimi-Linear's layers take it too."""
+    """vLLM's config for a Qwen3.5 with those heads. The other families' layers take it too."""
     sizes = {"linear_key_head_dim": geometry.key_dim, "linear_value_head_dim": geometry.value_dim}
     sizes |= {"linear_num_key_heads": geometry.key_heads, "linear_num_value_heads": geometry.value_heads}
     drafting = {"method": "ngram", "num_speculative_tokens": drafts, "prompt_lookup_max": 3} if drafts else None
     options |= {"dtype": dtype, "max_model_len": 256, "enforce_eager": True, "enable_prefix_caching": False}
     with tempfile.TemporaryDirectory() as folder:
-        names = {"architectures": ["Qwen3_5ForCausalLM"], "hidden_size": HIDDEN}
+        names = {"architectures": ["Qwen3_5ForCausalLM"], "hidden_size": HIDDEN, "chunk_size": 32}
         AutoConfig.for_model("qwen3_5_text", **names, **sizes).save_pretrained(folder)
         config = EngineArgs(
             folder, skip_tokenizer_init=True, speculative_config=drafting, **options
@@ -100,17 +106,25 @@ class Layers:
             sizes = {"kda_layers": [1], "full_attn_layers": [], "short_conv_kernel_size": 4}
             sizes |= {"num_heads": geometry.value_heads, "head_dim": geometry.key_dim}
             kind, text = PackedKimiLayer, KimiLinearConfig(hidden_size=HIDDEN, linear_attn_config=sizes)
+        arguments, settings = (text, config), {}
+        if geometry.gate == "mamba2":
+            heads, width = geometry.value_heads, geometry.value_dim
+            kind, arguments = PackedMamba2Layer, (HIDDEN, geometry.key_dim, 4, heads * width, True, False)
+            settings = {"n_groups": geometry.key_heads, "num_heads": heads, "head_dim": width}
+            settings |= {"model_config": config.model_config, "cache_config": config.cache_config}
         kind, frame = kind if is_packed else kind.__bases__[1], Frame.of(plan, 1, config.num_speculative_tokens)
         with (
             mock.patch.dict("vllm.model_executor.custom_op.op_registry_oot", clear=True),
             mock.patch.object(PackedMixin, "next_model", PackedModel(plan, frame, "triton", slots), create=True),
             set_default_torch_dtype(config.model_config.dtype),
         ):
-            self.layers = [kind(text, config, f"layers.{index}.{kind.__name__}") for index in plan.shape.layers]
+            self.layers = [
+                kind(*arguments, prefix=f"layers.{index}.{kind.__name__}", **settings) for index in plan.shape.layers
+            ]
         generator = torch.Generator().manual_seed(0)
         for layer in self.layers:
             for name, parameter in layer.named_parameters():
-                mean = -2 if name == "A_log" else float("norm" in name)
+                mean = {"A_log": -2, "A": -0.6, "dt_bias": -2 * bool(settings)}.get(name, float("norm" in name))
                 parameter.normal_(mean, 0.5 if "conv" in name else 0.14, generator=generator)
             for module in layer.modules():
                 module.cpu_linear = torch.nn.functional.linear
@@ -136,8 +150,10 @@ class Layers:
             is_prefilling=torch.tensor(seen) == 0,
         )
         spec = self.layers[0].get_kv_cache_spec(self.config)
-        builder = GDNAttentionMetadataBuilder(spec, [self.layers[0].prefix], self.config, torch.device("cpu"))
-        built = [builder.build(0, common, accepted, drafts) for _ in range(CACHE_GROUPS)]
+        kind = Mamba2AttentionMetadataBuilder if hasattr(self.layers[0], "D") else GDNAttentionMetadataBuilder
+        builder = kind(spec, [self.layers[0].prefix], self.config, torch.device("cpu"))
+        drafting = {"num_accepted_tokens": accepted, "num_decode_draft_tokens_cpu": drafts}
+        built = [builder.build(0, common, **drafting) for _ in range(CACHE_GROUPS)]
         return {layer.prefix: built[index % CACHE_GROUPS] for index, layer in enumerate(self.layers)}
 
     def forward(self, hidden, metadata=None):

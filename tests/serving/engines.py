@@ -54,19 +54,23 @@ def log_probabilities(result):
 
 
 @functools.cache
-def _exact_model():
-    return AutoModelForCausalLM.from_pretrained(ASSETS / "gdn")
+def _exact_model(folder):
+    return AutoModelForCausalLM.from_pretrained(folder)
 
 
 @torch.no_grad()
-def reference(prompt, generated):
+def reference(prompt, generated, folder=ASSETS / "gdn"):
     """The log-probabilities of the generated tokens, by transformers in FP32."""
-    logits = _exact_model()(torch.tensor([[*prompt, *generated]]), use_cache=False).logits[0, len(prompt) - 1 : -1]
+    logits = _exact_model(folder)(torch.tensor([[*prompt, *generated]]), use_cache=False).logits[
+        0, len(prompt) - 1 : -1
+    ]
     return logits.log_softmax(-1)[range(len(generated)), generated]
 
 
-def mean_error(results):
-    errors = [log_probabilities(x) - reference(x.prompt_token_ids, list(x.outputs[0].token_ids)) for x in results]
+def mean_error(results, folder=ASSETS / "gdn"):
+    errors = [
+        log_probabilities(x) - reference(x.prompt_token_ids, list(x.outputs[0].token_ids), folder) for x in results
+    ]
     return float(torch.cat(errors).abs().mean())
 
 

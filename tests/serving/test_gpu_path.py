@@ -7,6 +7,7 @@ import pytest
 import torch
 import triton
 
+import hf_stepquant_kernels as kernels
 from hf_stepquant import QuantPlan
 from hf_stepquant.plan import StateShape
 from hf_stepquant_engine import on_gpu
@@ -18,7 +19,11 @@ from hf_stepquant_vllm.batch import PADDING
 from ..ptx import on_ptx
 from .cuda_layers import HIDDEN, Layers, configured
 
-GEOMETRIES = {"gdn": Geometry("gdn", 2, 1, 64, 64), "kda": Geometry("kda", 2, 2, 64, 64)}
+GEOMETRIES = {
+    "gdn": Geometry("gdn", 2, 1, 64, 64),
+    "kda": Geometry("kda", 2, 2, 64, 64),
+    "mamba2": Geometry("mamba2", 2, 1, 64, 64),
+}
 LAYERS, LENGTH = 6, 20
 # Each step's requests, as (slot, tokens, how many of them stand). `None` is for tokens that are not drafts.
 PLAIN = [
@@ -42,7 +47,7 @@ def plan_for(gate):
     geometry = GEOMETRIES[gate]
     bits = torch.full((LAYERS, geometry.value_heads, geometry.key_dim), 12)
     bits[0], bits[2, :, ::8] = 8, 8
-    basis = {index: random_basis(geometry) for index in range(1, LAYERS)} if gate == "gdn" else None
+    basis = {index: random_basis(geometry) for index in range(1, LAYERS)} if gate != "kda" else None
     return QuantPlan.build(
         StateShape("test", (*range(LAYERS),), geometry), bits, method="readout", window=3, basis=basis
     )
@@ -102,10 +107,10 @@ def run(layers, steps, hidden):
 
 
 def test_many_prompts_are_unpacked_a_few_at_a_time(monkeypatch):
-    sizes, unpack = [], on_gpu.kernels.unpack
+    sizes, unpack = [], kernels.unpack
     with on_ptx("89"), configured(GEOMETRIES["gdn"], dtype="float16") as config:
         layers = Layers(config, plan_for("gdn"), True, 8)
-        monkeypatch.setattr(on_gpu.kernels, "unpack", lambda *x: sizes.append(len(x[3].slots)) or unpack(*x))
+        monkeypatch.setattr(kernels, "unpack", lambda *x: sizes.append(len(x[3].slots)) or unpack(*x))
         layers.forward(torch.randn(14, HIDDEN).half(), layers.metadata([*range(1, 8)], [2] * 7, [0] * 7))
     assert max(sizes) == 2
     assert sizes[-4:] == [2, 2, 2, 1]

@@ -14,6 +14,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ..helpers import ASSETS
+from ..mamba2_models import granite
 
 SETTINGS = {
     "device": "cpu",
@@ -112,7 +113,8 @@ def prompts(*lengths):
 
 
 # Loaded before SGLang registers config classes of its own under these families' names.
-EXACT = {name: AutoModelForCausalLM.from_pretrained(ASSETS / name) for name in ("gdn", "kda")}
+EXACT = {name: AutoModelForCausalLM.from_pretrained(ASSETS / name) for name in ("gdn", "kda", "mamba2")}
+EXACT["granite"] = granite()
 
 
 @torch.no_grad()

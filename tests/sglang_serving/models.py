@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 import hf_stepquant as sq
 
 from ..helpers import ASSETS, ROOT
+from ..mamba2_models import write_mamba2_models
 
 sys.path.append(str(ROOT / "scripts"))
 
@@ -69,6 +70,7 @@ def main(root):
     rewrite(root / "qwen3_5", with_two_key_heads)
     rewrite(root / "qwen3_5", with_mtp)
     rewrite(root / "kimi_linear", as_published_kimi)
+    write_mamba2_models(root, 12)
 
 
 if __name__ == "__main__":

@@ -114,3 +114,23 @@ def test_the_gpu_kernels_serve_a_trained_model_in_few_launches(models, allowed, 
 def test_kimi_linear(models, allowed, drafts):
     with engine(models / "kimi_linear", stand_ins="stand_ins.latent_attention", **drafts) as served:
         assert_exact(converse(served), allowed, "kda")
+
+
+TWO_PROCESSES = {"variables": {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}, "tp_size": 2}
+
+
+@pytest.mark.parametrize(
+    ("family", "demo", "settings"),
+    [
+        ("nemotron_h", "mamba2", [{}, {"stand_ins": "stand_ins.gpu_kernels"}, DRAFTS | TWO_PROCESSES]),
+        ("granitemoehybrid", "granite", [DRAFTS | TWO_PROCESSES]),
+    ],
+    ids=["nemotron", "granite"],
+)
+def test_mamba2(models, family, demo, settings):
+    with engine(models / family, plan="") as served:
+        allowed = 2 * mean_error([result for part in converse(served) for result in part], demo)
+    for options in settings:
+        with engine(models / family, **options) as served:
+            assert "STEPQuant packs" in served.log.read_text()
+            assert_exact(converse(served), allowed, demo)

@@ -114,10 +114,15 @@ def _tokens_like(trial: _Trial, call: Call, count: int) -> tuple[Token, Gates | 
     output = trial.moved(torch.zeros(token.value.shape), call.DTYPES[5])
     if not call.GATED:
         return token, None, output, Token(*(x.cpu() for x in token))
-    sizes = token.beta.shape[1], token.log_decay[0].numel()
-    log_rate, bias = (trial.moved(trial.random(n) - 2, dtype) for n, dtype in zip(sizes, call.DTYPES[6:], strict=True))
-    gates = Gates(log_rate, bias, call.FLOOR, call.BETA_SCALE)
+    heads = token.beta.shape[1]
+    weights = -1 - trial.random(heads).abs(), trial.random(token.log_decay[0].numel()) - 2, 0.05 * trial.random(heads)
+    rate, bias, skip = map(trial.moved, weights, call.DTYPES[6:])
+    gates = Gates(rate, bias, call.FLOOR, call.BETA_SCALE, None if trial.layout.spec.geometry.erases else skip)
     return token, gates, output, Token(*(x.cpu() for x in gates.applied(token)))
+
+
+def _with_skip(expected: Tensor, token: Token, gates: Gates | None) -> Tensor:
+    return expected if gates is None else gates.with_skip(expected.to(token.value.device), token)
 
 
 def _check_step(trial: _Trial, variant: Variant) -> None:
@@ -129,7 +134,7 @@ def _check_step(trial: _Trial, variant: Variant) -> None:
         backlog.step(reading_of(pool, inputs_of(pool, token, output, unit_keys, gates)[0], variant))
         backlog.flush()
         expected = ops.decode(trial.page, plain, trial.layout, "reference", unit_keys=unit_keys)
-        _compare("an output", output, expected, 0.01)
+        _compare("an output", output, _with_skip(expected, token, gates), 0.01)
     trial.compare_pages("a state after a flush", pool.pages, trial.page)
 
 
@@ -140,7 +145,7 @@ def _check_draft(trial: _Trial, variant: Variant, longest: int) -> None:
     pool, (token, gates, output, plain) = trial.pool(nbytes), _tokens_like(trial, variant.call, longest)
     draft(reading_of(pool, inputs_of(pool, token, output, unit_keys, gates)[0], variant), longest, start)
     expected = ops.prefill(trial.page.clone(), plain, trial.layout, "reference", unit_keys=unit_keys)
-    _compare("a draft's output", output, expected, 0.03)
+    _compare("a draft's output", output, _with_skip(expected, token, gates), 0.03)
 
     records = pool.pages[0, start:].cpu().view(longest, spec.geometry.value_heads, -1)
     theirs, ours, count = trial.page, trial.page.clone(), min(spec.window, 2)

@@ -23,7 +23,7 @@ class Operand(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """`changed` is the output of `basis_kernel`. It and the last two, of `Gates`, mean nothing unless `C` says so."""
+    """`changed` is the output of `basis_kernel`. It and the last three, of `Gates`, mean nothing unless `C` says so."""
 
     query: Operand
     key: Operand
@@ -32,8 +32,9 @@ class Inputs(NamedTuple):
     beta: Operand
     output: Operand
     changed: tl.tensor
-    log_rate: tl.tensor
+    rate: tl.tensor
     bias: tl.tensor
+    skip: tl.tensor
 
 
 class Given(NamedTuple):
@@ -45,8 +46,9 @@ class Given(NamedTuple):
     value: tl.tensor
     log_decay: tl.tensor
     beta: tl.tensor
-    log_rate: tl.tensor
+    rate: tl.tensor
     bias: tl.tensor
+    skip: tl.tensor
 
 
 def _facts_of(token: Token, heads: int) -> tuple[Any, ...]:
@@ -70,9 +72,10 @@ def inputs_of(pool: Pool, token: Token, output: Tensor, unit_keys: bool, gates: 
     changed = unused if basis is None else basis.new_empty(beta.shape[0], geometry.key_heads, 3, geometry.key_dim)
     kind = sharers, offsets % 16 == 0, unit_keys, basis is not None
     if gates is None:
-        return named(Inputs, (*operands, changed, unused, unused)), call_of(dtypes, *kind)
-    call = call_of((*dtypes, gates.log_rate.dtype, gates.bias.dtype), *kind, True, gates.floor, gates.beta_scale)
-    return named(Inputs, (*operands, changed, gates.log_rate, gates.bias)), call
+        return named(Inputs, (*operands, changed, unused, unused, unused)), call_of(dtypes, *kind)
+    weights = gates.rate, gates.bias, gates.rate if gates.skip is None else gates.skip
+    call = call_of((*dtypes, *[x.dtype for x in weights]), *kind, True, gates.floor, gates.beta_scale)
+    return named(Inputs, (*operands, changed, *weights)), call
 
 
 @triton.jit
@@ -102,10 +105,12 @@ def load_token(inputs: Inputs, i_token: tl.tensor, i_head: tl.tensor, F: tl.cons
         b_query = load_vector(vector_at(inputs.query, i_token, i_head // C.SHARERS, C), F.K, F.BK)
         b_key = load_vector(vector_at(inputs.key, i_token, i_head // C.SHARERS, C), F.K, F.BK)
         b_written = b_key
-    log_rate, b_bias = 0.0, 0.0
+    rate, b_bias, skip = 0.0, 0.0, 0.0
     if C.GATED:
-        log_rate = tl.load(inputs.log_rate + i_head).to(tl.float32)
+        rate = tl.load(inputs.rate + i_head).to(tl.float32)
         b_bias = load_decay(inputs.bias + i_head * F.DECAYS, F)
+        if not F.ERASES:
+            skip = tl.load(inputs.skip + i_head).to(tl.float32)
     p_log_decay = (
         vector_at(inputs.log_decay, i_token, i_head, C) if F.ROW_GATE else at(inputs.log_decay, i_token, i_head)
     )
@@ -116,19 +121,25 @@ def load_token(inputs: Inputs, i_token: tl.tensor, i_head: tl.tensor, F: tl.cons
         load_vector(vector_at(inputs.value, i_token, i_head, C), F.V, F.BV),
         load_decay(p_log_decay, F),
         tl.load(at(inputs.beta, i_token, i_head)).to(tl.float32),
-        log_rate,
+        rate,
         b_bias,
+        skip,
     )
 
 
 @triton.jit
-def decay_and_beta(given: Given, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _softplus(b_x: tl.tensor) -> tl.tensor:
+    return tl.where(b_x > 20.0, b_x, tl.log(1.0 + tl.exp(b_x)))
+
+
+@triton.jit
+def decay_and_beta(given: Given, F: tl.constexpr, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     b_log_decay, beta = given.log_decay, given.beta
-    if C.GATED:
-        b_x, rate = b_log_decay + given.bias, tl.exp(given.log_rate)
-        if C.FLOOR is None:
-            b_log_decay = -rate * tl.where(b_x > 20.0, b_x, tl.log(1.0 + tl.exp(b_x)))
-        else:
-            b_log_decay = C.FLOOR / (1.0 + tl.exp(-rate * b_x))
+    if C.GATED and F.ERASES:
+        b_x, rate = b_log_decay + given.bias, tl.exp(given.rate)
+        b_log_decay = -rate * _softplus(b_x) if C.FLOOR is None else C.FLOOR / (1.0 + tl.exp(-rate * b_x))
         beta = C.BETA_SCALE / (1.0 + tl.exp(-beta))
+    elif C.GATED:
+        beta = _softplus(b_log_decay + given.bias)
+        b_log_decay = given.rate * beta
     return tl.exp(b_log_decay), beta

@@ -41,6 +41,7 @@ class Begun(NamedTuple):
     overlap: tl.tensor
     decay: tl.tensor
     beta: tl.tensor
+    skip: tl.tensor
 
 
 @triton.jit
@@ -109,10 +110,10 @@ def begin_token(
     overlap = tl.sum(b_query * b_written)
     if not F.ERASES:  # The key reads nothing. With the query in its place, the compiler drops the work for it.
         b_key = b_query
-    b_decay, beta = decay_and_beta(given, C)
+    b_decay, beta = decay_and_beta(given, F, C)
     b_key, b_query = b_key * b_decay, b_query * b_decay
     b_key_read, b_query_read = _read_packed(head, scales, b_key * b_carried, b_query * b_carried, WARPS, F)
-    return Begun(b_key, b_query, b_key_read, b_query_read, b_written, given.value, overlap, b_decay, beta)
+    return Begun(b_key, b_query, b_key_read, b_query_read, b_written, given.value, overlap, b_decay, beta, given.skip)
 
 
 @triton.jit
@@ -127,6 +128,8 @@ def finish_token(begun: Begun, window: Window, F: tl.constexpr) -> tuple[tl.tens
     b_output = (b_query_read + begun.overlap * b_update) * (F.K**-0.5 if F.ERASES else 1.0)
     if F.ROTATED:
         b_output = rotate(b_output)
+    if not F.ERASES:
+        b_output += begun.skip * begun.value
 
     weight = 1.0
     if F.MAX_PENDING > 0:

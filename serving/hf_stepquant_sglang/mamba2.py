@@ -1,0 +1,78 @@
+"""SGLang's backend for Mamba2 layers, on packed pages.
+
+The stock layer runs as it is. It gets a `PackedPool` in the place of its tensor of states: it indexes that for prompts,
+and passes it to two functions for steps, which the plugin wraps.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.kernels.ops.mamba.mamba_state_scatter_triton import track_mamba_states_all_layers
+from sglang.srt.layers.attention.hybrid_linear_attn_backend import Mamba2AttnBackend
+from torch import Tensor
+
+import hf_stepquant_kernels as kernels
+from hf_stepquant_engine import Group
+from hf_stepquant_kernels import Gates, Requests, Token
+
+from .backend import PADDING, PackedBackend
+
+
+class PackedPool:
+    """One layer's states. Indexed by slots, they are FP32 `[N, heads, head width, state size]`."""
+
+    dtype = torch.float32
+
+    def __init__(self, backend: PackedBackend, layer: int) -> None:
+        self.backend, self.layer, self.pages = backend, layer, backend.pages[layer]
+        self._format = backend.states.layouts[layer], backend.states.backend
+
+    def __getitem__(self, slots: Tensor) -> Tensor:
+        return kernels.unpack(self.pages, *self._format, Requests(slots, padding=PADDING)).mT.contiguous()
+
+    def __setitem__(self, slots: Tensor, states: Tensor) -> None:
+        kernels.pack_into(self.pages, states.float().mT, *self._format, Requests(slots, padding=PADDING))
+
+
+def update_state(_: Callable[..., Any], pool: PackedPool, *inputs: Tensor, out: Tensor, **rest: Any) -> None:
+    """For `selective_state_update`, whose dt and weights are repeated over each head's values."""
+    (x, dt, rate, key, query, skip), states = inputs, pool.backend.states
+    gates = Gates(rate[:, 0, 0], rest["dt_bias"][:, 0], skip=skip[:, 0])
+    token, requests = (
+        Token(query, key, x, dt[..., 0], dt[..., 0]),
+        Requests(rest["state_batch_indices"], padding=PADDING),
+    )
+    if (records := rest.get("intermediate_states_buffer")) is None:
+        states.advance(pool.layer, pool.pages, Group(slice(None), requests), token, gates, out)
+        if pool.layer == max(pool.backend.pages):
+            states.end()
+    elif rest["retrieve_parent_token"] is not None or x.shape[1] != records.shape[1]:
+        raise RuntimeError("A packed state verifies only chains of drafts that all have the configured length.")
+    else:
+        token = Token(*(tensor.flatten(0, 1) for tensor in token))
+        states.verify(pool.layer, pool.pages, requests, token, gates, out.flatten(0, 1), records)
+
+
+def copy_checkpoints(stock: Callable[..., Any], inputs: Tensor, pool: Any, *arguments: Any, **options: Any) -> None:
+    """For `track_mamba_states_if_needed`. Pages are whole only after the last layer, so that copies those of all."""
+    if not isinstance(pool, PackedPool):
+        stock(inputs, pool, *arguments, **options)
+    elif pool.layer == max(pool.backend.pages):
+        cache = pool.backend.state_pool.mamba_cache
+        track_mamba_states_all_layers(cache.conv[0], cache.temporal, *arguments, **options)
+
+
+class PackedMamba2Backend(PackedBackend, Mamba2AttnBackend):
+    def state_layer_cache(self, layer_id: int) -> Any:
+        return dataclasses.replace(super().state_layer_cache(layer_id), temporal=PackedPool(self, layer_id))
+
+    def _track_mamba_state_extend(
+        self, batch: Any, chunks: Tensor, pool: PackedPool, metadata: Any, **rest: Any
+    ) -> None:
+        """A checkpoint at the end of a prompt is copied as bytes, so that it is not rounded twice."""
+        if metadata.has_mamba_track_mask:
+            others = dataclasses.replace(metadata, track_ssm_final_src=metadata.track_ssm_final_src[:0])
+            super()._track_mamba_state_extend(batch, chunks, pool, others, **rest)
+            pool.pages[metadata.track_ssm_final_dst] = pool.pages[metadata.track_ssm_final_src]
