@@ -72,7 +72,7 @@ def _measure_gates(prefills: Prefills) -> tuple[Tensor, Tensor]:
 
 
 def _measure_errors(prefills: Prefills, purpose: str, widths: Sequence[int], impact: Tensor, floor: Tensor) -> Tensor:
-    errors = RowErrors(prefills, "paper", widths, impact, floor)
+    errors = RowErrors(prefills, widths, impact, floor)
     for sample in prefills.samples(purpose):
         if prefills.stops[sample]:
             prefills.run(sample, errors.add, states=True)

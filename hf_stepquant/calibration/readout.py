@@ -14,13 +14,13 @@ from torch import Tensor
 from .basis import balanced_basis
 from .paper import lifetime
 from .passes.adjoint import DRAWS, row_weights
-from .passes.prefill import Prefills, RowErrors
+from .passes.prefill import Prefills, ReadoutErrors
 from .passes.sensitivity import head_sensitivity
 from .passes.tracing import Trace
 from .widths import READOUT_WIDTHS, error_at
 
 # Layers' inputs are collected, up to this many bytes, so that one backward sweep serves several layers.
-_WAITING_NBYTES = 2**29
+_WAITING_NBYTES = 2**28
 # Other text may write or read any direction, so each gets this share of its head's mean energy and weight on top.
 _DOUBT = 0.01
 # A basis costs time and memory, so it must divide a layer's error by this much, with codes of this mean width.
@@ -60,7 +60,10 @@ def _shape_bases(prefills: Prefills, sensitivity: Tensor) -> Tensor:
     held = prefills.zeros(geometry.key_dim, dtype=torch.float32)
 
     def visit(trace: Trace) -> None:
-        held[trace.layer] += torch.as_tensor(sum(state[0] @ state[0].mT for state in trace.states)).cpu()
+        total = held.new_zeros(held.shape[1:], device=trace.key.device)
+        for state in trace.states:
+            total.baddbmm_(state[0], state[0].mT)
+        held[trace.layer] += total.cpu()
 
     read = _run(prefills, "a basis", visit, moments=True) * sensitivity[..., None].float()
     pairs = zip(prefills.team.total(held), read, strict=True)
@@ -80,7 +83,7 @@ def measure(prefills: Prefills, with_basis: bool) -> dict[str, Any]:
     if with_basis and not shape.geometry.row_gate and samples > 1:
         bases = _shape_bases(prefills.part(slice(samples // 2), states=32 * (samples // 2)), sensitivity)
         prefills = prefills.part(slice(samples // 2, None))
-    errors, errors_in_basis = (RowErrors(prefills, "readout", READOUT_WIDTHS) for _ in range(2))
+    errors, errors_in_basis = (ReadoutErrors(prefills, READOUT_WIDTHS) for _ in range(2))
     log_retention, sharers = prefills.zeros(), shape.geometry.value_heads // shape.geometry.key_heads
     strengths = log_retention.new_zeros(2, *shape.row_shape[:2], 1)  # The sums of β and β².
 

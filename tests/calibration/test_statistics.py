@@ -12,7 +12,9 @@ import hf_stepquant as sq
 from hf_stepquant.calibration import paper, readout
 from hf_stepquant.calibration.passes import adjoint, prefill
 from hf_stepquant.calibration.passes.tracing import trace_layers
+from hf_stepquant.model.calling import cache_argument
 from hf_stepquant.model.families import state_shape
+from hf_stepquant.model.rules import reoriented
 from hf_stepquant_kernels import PIVOT, build_layout, normalize, round_trip
 
 from ..helpers import forward
@@ -93,7 +95,7 @@ def test_random_signs_estimate_each_rows_exact_effect_on_later_outputs(model):
     signs = torch.ones(1, 1)
     for _ in range(6):  # With orthogonal signs, as many as there are tokens, the estimate is exact.
         signs = torch.kron(signs, torch.tensor([[1.0, 1], [1, -1]]))
-    for trace, weights in zip(traces, adjoint.row_weights(traces, signs), strict=True):
+    for trace, weights in zip(traces, adjoint.row_weights(traces, signs, kept=64), strict=True):
         query, transition = queries_and_transitions(trace)
         power = trace.size.square()[..., None]
         gram, total = 0, 0
@@ -173,3 +175,13 @@ def test_saved_statistics_give_the_plans_that_calibration_would(model, method, t
         assert plan == sq.calibrate(model, token_ids, method=method, bits=bits)
     with pytest.raises(ValueError, match="not an hf_stepquant plan"):
         sq.QuantPlan.from_pretrained(path)
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h"])
+def test_the_scan_gives_transformers_own_outputs_and_states(family):
+    model, token_ids, traces = tiny_model(family), random_ids(1, 45), []
+    with torch.no_grad():
+        stock = model(token_ids[:, :40], use_cache=True)
+    trace_layers(model, shape := state_shape(model.config), token_ids[0], [16, 40], traces.append)
+    expected = stock[cache_argument(model)].layers[shape.layers[-1]].recurrent_states[0]
+    torch.testing.assert_close(traces[-1].states[1], reoriented(expected, shape.geometry), rtol=1e-3, atol=1e-5)

@@ -15,7 +15,7 @@ RMS_EPS = 1e-6  # Of the norm that follows each head.
 
 
 def head_gradients(model: Any, shape: StateShape, token_ids: Tensor, draws: Tensor) -> Tensor:
-    """`[layers, Hv]`: the Fisher information of a relative error in each head's output, over `[T]` tokens.
+    """`[B, layers, Hv]`: the Fisher information of a relative error in each head's output, for `[B, T]` tokens.
 
     `draws` are uniform numbers that pick each next token from the model's own prediction. No gradient passes through a
     recurrence, which spares its memory and its backward kernel.
@@ -32,18 +32,17 @@ def head_gradients(model: Any, shape: StateShape, token_ids: Tensor, draws: Tens
         return outputs[-1], None
 
     with evaluating(model), torch.inference_mode(False), torch.enable_grad(), listening(shape, listen):
-        result = model(input_ids=token_ids[None].to(input_device(model), copy=True), use_cache=False)
+        result = model(input_ids=token_ids.to(input_device(model), copy=True), use_cache=False)
         if getattr(result, "logits", None) is None or len(outputs) != len(shape.layers):
             raise RuntimeError("the model does not predict tokens through all of its recurrent layers")
-        log_probs = result.logits[0].float().log_softmax(-1)
-        labels = (log_probs.detach().exp().cumsum(-1)[:, :-1] < draws[:, None].to(log_probs)).sum(-1, keepdim=True)
-        gradients = torch.autograd.grad(log_probs.gather(1, labels).sum(), outputs)
+        log_probs = result.logits.float().log_softmax(-1)
+        labels = (log_probs.detach().exp().cumsum(-1)[..., :-1] < draws[..., None].to(log_probs)).sum(-1, keepdim=True)
+        gradients = torch.autograd.grad(log_probs.gather(-1, labels).sum(), outputs)
 
     def information(size: Tensor, gradient: Tensor) -> Tensor:
-        power = size[0, ..., 0].square()
-        each = (gradient[0].float().square().mean(-1) * (power + RMS_EPS)).mean(0) * (power / (power + RMS_EPS)).mean(0)
-        return (
-            each if head_share(len(each), shape.geometry.value_heads)[1] == 1 else gather_heads(each, 0, model)
-        ).cpu()
+        power = size[..., 0].square()
+        each = (gradient.float().square().mean(-1) * (power + RMS_EPS)).mean(1) * (power / (power + RMS_EPS)).mean(1)
+        is_whole = head_share(each.shape[1], shape.geometry.value_heads)[1] == 1
+        return (each if is_whole else gather_heads(each, 1, model)).cpu()
 
-    return torch.stack(list(map(information, sizes, gradients)))
+    return torch.stack(list(map(information, sizes, gradients)), dim=1)

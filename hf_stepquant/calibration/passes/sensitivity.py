@@ -1,7 +1,6 @@
 """How much the model's predictions depend on each head, by one backward pass over each of some short segments."""
 
 import logging
-from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -12,30 +11,31 @@ from .prefill import Prefills
 
 logger = logging.getLogger("hf_stepquant")
 
-# The activations of 64 tokens come to under 2 GiB in a model of 27B parameters.
+# The activations of two segments come to under 4 GiB in a model of 27B parameters.
 _SEGMENTS, _LENGTH, _REPEATS = 16, 64, 4
 # Other text depends on other heads, so a power under 1 and a floor bring the measured shares closer together.
 _TRUST, _FLOOR = 0.75, 0.01
 
 
-def _segments(prefills: Prefills, index: int) -> Iterator[Tensor]:
+def _segments(prefills: Prefills, index: int) -> Tensor:
     """Some of the text, and then random tokens that repeat. Those depend on early layers up to ten times as much."""
     samples, length = prefills.token_ids.shape
     generator = np.random.default_rng([prefills.seed, index])
     start = generator.integers(max(length - _LENGTH, 0) + 1)
-    yield prefills.token_ids[index % samples, start : start + _LENGTH]
+    text = prefills.token_ids[index % samples, start : start + _LENGTH]
     drawn = generator.integers(int(prefills.token_ids.max()) + 1, size=_LENGTH // _REPEATS)
-    yield torch.from_numpy(drawn).repeat(_REPEATS)
+    return torch.stack([text, torch.from_numpy(drawn).repeat(_REPEATS)[: len(text)].to(text)])
 
 
 def head_sensitivity(prefills: Prefills) -> Tensor:
     """`[layers, Hv, 1]`, of mean 1: the KL that a relative error in a head's output causes."""
     team, mine = prefills.team, torch.zeros(2, *prefills.shape.row_shape[:2], dtype=torch.float64, device="cpu")
     try:
-        for index in range(team.rank, _SEGMENTS, team.size):
-            for kind, segment in enumerate(_segments(prefills, index)):
-                draws = torch.from_numpy(np.random.default_rng([prefills.seed, index, kind]).random(len(segment)))
-                mine[kind] += head_gradients(prefills.model, prefills.shape, segment, draws)
+        for index in range(team.rank, min(_SEGMENTS, 4 * len(prefills.token_ids)), team.size):
+            segments = _segments(prefills, index)
+            generators = (np.random.default_rng([prefills.seed, index, kind]) for kind in range(2))
+            draws = torch.from_numpy(np.stack([each.random(segments.shape[1]) for each in generators]))
+            mine += head_gradients(prefills.model, prefills.shape, segments, draws)
     except RuntimeError as error:  # Some quantised weights have no backward pass.
         logger.warning("All heads count alike in this plan, since gradients cannot be taken: %s", error)
         mine[:] = torch.nan

@@ -14,6 +14,9 @@ from ...model.calling import evaluating, input_device
 from ...model.rules import Call
 from ...model.sharding import gather_heads, head_share
 from ...plan import StateShape
+from .scan import scan
+
+CHUNK = 64
 
 
 class Trace(NamedTuple):
@@ -28,6 +31,7 @@ class Trace(NamedTuple):
         states: The unquantised `[1, Hv, K, V]` state after each stop.
         geometry: Says what the rule does with these.
         normalized: Whether the recurrence brought the query and the key to unit length.
+        rounded: Which of `states` are among the few that the readout method rounds.
     """
 
     layer: int
@@ -39,6 +43,7 @@ class Trace(NamedTuple):
     states: list[Tensor]
     geometry: Geometry
     normalized: bool = True
+    rounded: Sequence[int] = ()
 
     @property
     def erased(self) -> Tensor:
@@ -50,6 +55,17 @@ class Trace(NamedTuple):
         return normalize(x) if self.normalized else x.float()
 
 
+def _in_pieces(call: Call, stops: Sequence[int]) -> tuple[Tensor, list[Tensor]]:
+    """The output and the states at `stops`, by transformers' own function."""
+    outputs, states, state = [], [], None
+    for start, end in pairwise(sorted({0, *stops, call.token.value.shape[1]})):
+        output, state = call.run_stock(Token(*(x[:, start:end] for x in call.token)), state)
+        outputs.append(output)
+        if end in stops:
+            states.append(state.float())
+    return torch.cat(outputs, dim=1), states
+
+
 def trace_layers(
     model: Any, shape: StateShape, token_ids: Tensor, stops: Sequence[int], visit: Callable[[Trace], None]
 ) -> None:
@@ -58,13 +74,11 @@ def trace_layers(
 
     def listen(call: Call) -> tuple[Tensor, None]:
         nonlocal visited
-        outputs, states, state = [], [], None
-        for start, end in pairwise(sorted({0, *stops, len(token_ids)})):
-            output, state = call.run_stock(Token(*(x[:, start:end] for x in call.token)), state)
-            outputs.append(output)
-            if end in stops:
-                states.append(state.float())
-        output = torch.cat(outputs, dim=1)
+        if shape.geometry.row_gate:
+            output, states = _in_pieces(call, stops)
+        else:
+            chunk = next(size for size in range(CHUNK, 0, -1) if not any(stop % size for stop in stops))
+            output, states = scan(call.token, call.unit_keys, shape.geometry, chunk, stops)
         (query, key, value, log_decay, beta), size = call.token, call.size_of(output)
         if head_share(value.shape[2], shape.geometry.value_heads)[1] > 1:
             tensors = query, key, log_decay, beta, size
