@@ -32,6 +32,7 @@ from .model.binding import check_fits, get_plan, marked_plan
 from .model.calling import unwrapped
 from .model.families import state_shape, text_config
 from .model.history import History
+from .model.likeness import warn_of_other_weights
 from .plan import QuantPlan
 from .plan.budget import uncalibrated_plan
 
@@ -133,8 +134,8 @@ class StepQuantRecurrentCache(Cache):
         device = torch.empty(0, device=device).device
         for layer in packed_layers(self.layers).values():
             layer.move_state(device)
-        for layer in {*self.layers, *attention_layers(self.layers).values()}:
-            vars(layer).update(batching.moved(vars(layer), device))
+        for part in {*self.layers, *attention_layers(self.layers).values()}:
+            vars(part).update(batching.moved(vars(part), device))
         self.history.offsets = batching.moved(self.history.offsets, device)
         if "position_ids" in vars(self):  # See `save_conversation`.
             vars(self)["position_ids"] = vars(self)["position_ids"].to(device)
@@ -229,8 +230,9 @@ class StepQuantRecurrentCache(Cache):
 
 def plan_for(model: Any, plan: QuantPlan | str | os.PathLike[str] | None) -> QuantPlan:
     """The plan that `generate` would use."""
-    plan = get_plan(model) if plan is None else plan
-    return resolve_plan(unwrapped(model).config, plan)
+    plan = resolve_plan(unwrapped(model).config, get_plan(model) if plan is None else plan)
+    warn_of_other_weights(plan, unwrapped(model))
+    return plan
 
 
 def resolve_plan(config: Any, plan: QuantPlan | str | os.PathLike[str] | None) -> QuantPlan:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ..data.samples import load_samples
+from ..model import likeness
 from ..model.checks import check_layers
 from ..model.families import state_shape
 from ..plan import QuantPlan
@@ -92,6 +93,8 @@ def collect_statistics(
     settings = {"data": source, "num_samples": len(token_ids), "seq_len": token_ids.shape[1], "seed": seed}
     if column is not None:
         settings["column"] = column
+    if signs := likeness.weight_signs(model.named_modules(), shape.layers):
+        settings[likeness.FIELD] = signs
     if name := model.name_or_path:  # Cards are published, so a folder's path is left out.
         settings["base_model"] = Path(name).resolve().name if Path(name).is_dir() else name
     return Statistics(shape, method, {**settings, "pivots": pivots}, **measured)

@@ -17,6 +17,7 @@ from ..model.binding import get_plan, has_plan, packs_by_default
 from ..model.checks import check_layers
 from ..model.families import state_shape
 from ..model.history import History, active
+from ..model.likeness import warn_of_other_weights
 from ..model.patching import absence, wrap_if_there
 from .resuming import prepare_turn, setting
 
@@ -39,7 +40,7 @@ def install() -> None:
             module.ALL_CACHE_IMPLEMENTATIONS += (NAME,)
     wrap_if_there(GenerationConfig, "get_generation_mode", _check_mode, "refusing decoding modes from the Hub")
     wrap_if_there(GenerationMixin, "generate", _generate, "default=True, and refusing custom_generate")
-    wrap_if_there(GenerationMixin, "_assisted_decoding", _assist, "a turn after assisted decoding")
+    wrap_if_there(GenerationMixin, "_assisted_decoding", _assist, "assisted decoding in a conversation")
     wrap_if_there(GenerationMixin, "init_continuous_batching", _point_to_vllm, "refusing generate_batch")
 
 
@@ -173,6 +174,7 @@ def _prepare_cache(
                 "The cache has other attention options than those in cache_config. Pass only one of the two."
             )
         check_layers(model, cache.plan.shape)
+        warn_of_other_weights(cache.plan, model)
         _warn_of_padding_between_turns(cache, model_kwargs.get("attention_mask"))
         if named:  # Stock refuses a name beside a cache, but here they agree.
             generation_config = copy.copy(generation_config)
@@ -186,6 +188,7 @@ def _prepare_cache(
     cache = StepQuantRecurrentCache(model.config, **options)
     cache.history = active.get() or cache.history
     check_layers(model, cache.plan.shape)
+    warn_of_other_weights(cache.plan, model)
     # The stock method builds a DynamicCache for a name that it doesn't know.
     result = stock(model, generation_config, model_kwargs, *args, **kwargs)
     (key,) = (key for key, value in model_kwargs.items() if isinstance(value, DynamicCache))

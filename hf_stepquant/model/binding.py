@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from ..plan import PLAN_FILE, QuantPlan, StateShape
 from .calling import unwrapped
 from .families import state_shape, text_config
+from .likeness import warn_of_other_weights
 
 MARKER = "stepquant"
 _BINDING = "_stepquant_binding"
@@ -55,6 +56,7 @@ def attach(model: Any, plan: QuantPlan | None, default: bool = False) -> None:
         if not isinstance(plan, QuantPlan):
             raise TypeError(f"attach takes a QuantPlan or None, not {plan!r}. Load one with QuantPlan.from_pretrained.")
         check_fits(plan, model.config)
+        warn_of_other_weights(plan, model)
     elif default:
         raise ValueError("default=True needs a plan. Make one with calibrate.")
     vars(model)[_BINDING] = _Binding(plan, bool(default))

@@ -145,7 +145,7 @@ def test_renamed_hooks_are_named_and_cost_only_their_own_features(tmp_path):
     """
     result = run_python("-c", code, cwd=ROOT)
     assert json.loads(result.stdout) == [2, 14]
-    assert "has no GenerationMixin._assisted_decoding, which hf_stepquant needs for a turn after" in result.stderr
+    assert "has no GenerationMixin._assisted_decoding, which hf_stepquant needs for assisted decoding" in result.stderr
     assert "has no GenerationMixin.adjust_generation_fn" in result.stderr
 
 
@@ -174,3 +174,16 @@ def test_a_model_that_an_earlier_release_pickled_keeps_its_plan():
     output = model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=4, return_dict_in_generate=True)
     assert output[cache_argument(model)].plan is sq.get_plan(model)
     assert sq.get_plan(model).layers[0].bits.unique().tolist() == [6]
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "kimi_linear", "nemotron_h"])
+def test_a_plan_from_other_weights_brings_a_warning_and_one_from_a_relative_none(family, caplog):
+    plan, tuned, other = sq.calibrate(tiny_model(family), random_ids(), bits=8), tiny_model(family), tiny_model(family)
+    for weight, unrelated in zip(tuned.parameters(), other.parameters(), strict=True):
+        weight.data += 0.1 * weight.std() * torch.randn_like(weight)
+        unrelated.data.normal_(0, 0.1)
+    sq.attach(tuned.bfloat16(), plan)
+    assert "other weights" not in caplog.text
+    for _ in range(2):
+        generate(other, random_ids(), 1, cache_config={"plan": plan})
+    assert caplog.text.count("other weights") == 1
