@@ -7,11 +7,14 @@ from hf_stepquant_kernels import Geometry
 
 from ..engine.scenarios import decode_out_of_step, draft_and_copy
 
-GDN, KDA = Geometry("gdn", 2, 1, 128, 128), Geometry("kda", 1, 1, 32, 32)
+GDN, KDA, MAMBA2 = Geometry("gdn", 2, 1, 128, 128), Geometry("kda", 1, 1, 32, 32), Geometry("mamba2", 2, 1, 64, 80)
 
 
 @pytest.mark.parametrize(
-    ("geometry", "floor", "gpu"), [(GDN, None, 0), (KDA, -5.0, 1)], indirect=["gpu"], ids=["gdn", "kda"]
+    ("geometry", "floor", "gpu"),
+    [(GDN, None, 0), (KDA, -5.0, 1), (MAMBA2, None, 3)],
+    indirect=["gpu"],
+    ids=["gdn", "kda", "mamba2"],
 )
 def test_requests_decode_and_draft_with_a_backlog_that_overflows(geometry, floor, gpu, monkeypatch):
     monkeypatch.setattr(on_gpu, "BACKLOG_PAGES", 8)

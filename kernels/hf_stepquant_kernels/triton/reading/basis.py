@@ -45,7 +45,10 @@ def basis_kernel(
         b_given = load_floats(vector_at(query, i_token, i_given, C) + i_row[None, :], m_given)
     else:
         b_given = load_floats(vector_at(key, i_token, i_given, C) + i_row[None, :], m_given)
-    b_length = tl.sqrt(tl.sum(b_given * b_given, 1, keep_dims=True) + (NORM_EPS if C.UNIT_KEYS else TINY))
+    if C.UNIT_KEYS:
+        b_length = tl.sqrt(tl.sum(b_given * b_given, 1, keep_dims=True) + NORM_EPS)
+    else:  # This only brings the vector into FP16's range.
+        b_length = tl.max(tl.abs(b_given), 1, keep_dims=True) + TINY
     b_given, b_given_rest = _in_halves(b_given * (1 / b_length))
     b_matrix, b_matrix_rest = _in_halves(b_matrix)
     b_changed = tl.dot(b_given, b_matrix, tl.dot(b_given, b_matrix_rest, tl.dot(b_given_rest, b_matrix)))
