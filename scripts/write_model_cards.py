@@ -6,15 +6,11 @@ from huggingface_hub import ModelCardData
 
 from hf_stepquant.benchmark import SHAPES
 from hf_stepquant.calibration.synthetic import synthetic_statistics
+from hf_stepquant.inspection.published import HUB_IDS
 from hf_stepquant.plan.card import TAG
 
 FOLDER = Path(__file__).parent.parent / "model_cards"
-HUB_IDS = {
-    "qwen3.8-27b": "Qwen/Qwen3.8-27B",
-    "kimi-linear-48b": "moonshotai/Kimi-Linear-48B-A3B-Instruct",
-    "qwen3-next-80b": "Qwen/Qwen3-Next-80B-A3B-Instruct",
-    "qwen3.5-0.8b": "Qwen/Qwen3.5-0.8B",
-}
+CARDS = ("qwen3.8-27b", "kimi-linear-48b", "qwen3-next-80b", "qwen3.5-0.8b")
 # From the STEPQuant paper, in the order of the table in `_published`.
 PAPER_ACCURACY = {
     "qwen3.8-27b": (80.60, 71.86, 45.04, 12.73, 80.59, 80.51),
@@ -85,5 +81,5 @@ hf-stepquant eval {hub_id} --plan plan --device auto
 
 
 if __name__ == "__main__":
-    for name in HUB_IDS:
+    for name in CARDS:
         (FOLDER / f"{name}.md").write_text(card(name), encoding="utf-8")

@@ -103,7 +103,9 @@ def test_a_published_model_is_planned_against_bf16_with_advice_on_long_prompts()
     config = published_config("qwen3.5-0.8b")
     memory = plan_memory(config, estimate_plan(config), requests=1, context=8192, weight_bits=4)
     assert memory["bf16"]["state"] == memory["fp32"]["state"] // 2 == 2 * 18 * 16 * 128 * 128
-    assert memory["bf16"]["weights"] == pytest.approx(0.752e9 / 2, rel=0.01)
+    assert memory["bf16"]["weights"] == pytest.approx(
+        (0.752e9 - 0.254e9) / 2 + 2 * 0.254e9, rel=0.01
+    )  # whole embeddings
     assert "Pass prefill_chunk_size=512" in memory["notes"][1]
     side = memory["packed"]
     assert side["requests_that_fit"] > side["requests_that_fit_one_prefill"] > side["requests_that_fit_all_prefill"]

@@ -35,8 +35,9 @@ def plan_memory(
 
     Args:
         dtype: By default the config's, or else BF16.
-        weights_nbytes, weight_bits: The size of quantised weights, in all or for each. By default they are in `dtype`.
-        attention: As for the cache. It counts on the plan's side only, since transformers refuses it to these models.
+        weights_nbytes, weight_bits: The size of quantised weights, in all or for each but the embeddings, which
+            stay in `dtype`.
+        attention: As for the cache. It counts for all three states.
         device: On "cpu", a packed cache reads prompts with a kernel that needs less memory than transformers'.
     """
     if requests < 1 or not 1 <= context <= MAX_CONTEXT:
@@ -52,9 +53,11 @@ def plan_memory(
     if attention is not None:
         model.check_attention_is_quantisable()
         attention = attention_options(attention)
-        ours = ours._replace(attention=quantised_nbytes(ours.attention, dtype.itemsize, context, attention))
+        nbytes = quantised_nbytes(ours.attention, dtype.itemsize, context, attention)
+        stock, ours = stock._replace(attention=nbytes), ours._replace(attention=nbytes)
     weights = model.weights if weights_nbytes is None else weights_nbytes
-    weights = weights if weight_bits is None else math.ceil(model.parameters * weight_bits / 8)
+    if weight_bits is not None:
+        weights = model.embeddings * dtype.itemsize + math.ceil((model.parameters - model.embeddings) * weight_bits / 8)
 
     def side(held: Any, state: int, basis: int = 0) -> dict[str, Any]:
         each = {"attention": held.attention, "convolution": held.convolution, "state": state}
@@ -117,7 +120,7 @@ def request_nbytes(
         held = model.footprint(context)
         for name, found in sizes.items():
             attention = held.attention
-            if name == "packed" and memory["attention"]:
+            if memory["attention"]:
                 attention = quantised_nbytes(attention, dtype.itemsize, context, memory["attention"])
             found.append(attention + held.convolution + memory[name]["state"] // memory["requests"])
     return sizes

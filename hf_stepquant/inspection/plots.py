@@ -33,7 +33,9 @@ def plot_plan(plan: QuantPlan, folder: str | os.PathLike[str]) -> list[Path]:
 def plot_memory(config: Any, plan: QuantPlan, memory: dict[str, Any], folder: str | os.PathLike[str]) -> Path:
     """Write `memory.png`: one request's bytes against its length. `memory` is a report from `plan_memory`."""
     axes, contexts = new_axes(_title("The memory of a request", plan), "Tokens", "MiB"), [2**n for n in range(7, 18, 2)]
-    labels = "FP32 state", "BF16 state", "The plan" + " and quantised attention" * bool(memory["attention"])
+    labels = [
+        name + ", quantised attention" * bool(memory["attention"]) for name in ("FP32 state", "BF16 state", "The plan")
+    ]
     for label, sizes in zip(labels, request_nbytes(config, plan, memory, contexts).values(), strict=True):
         axes.loglog(contexts, [nbytes / 2**20 for nbytes in sizes], "o-", label=label)
     axes.set_xticks(contexts, [f"{context:,}" for context in contexts])

@@ -1,10 +1,15 @@
-"""The sizes of published models, so that they can be planned for and timed with no network."""
+"""The sizes of published models, so that they can be planned for and timed with no network.
+
+They are those of each model's `config.json`. For Qwen3.5 they were checked against `scripts/models` in THUDM/slime and
+radixark/miles, and for Nemotron 3 against NVIDIA's Megatron-LM.
+"""
 
 from typing import Any
 
 from transformers import AutoConfig
 
 _QWEN_3_5 = {"model_type": "qwen3_5_text", "vocab_size": 248320, "head_dim": 256, "linear_num_key_heads": 16}
+_QWEN_TOWER = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16}
 _NEMOTRON_3 = {
     "model_type": "nemotron_h",
     "vocab_size": 131072,
@@ -15,7 +20,7 @@ _NEMOTRON_3 = {
     "ssm_state_size": 128,
     "n_groups": 8,
 }
-# transformers' defaults are the 80B and 48B models, but for Kimi-Linear's choice of attention layers.
+# transformers' defaults are the 80B, 48B, 35B and 9B models, but for Kimi-Linear's choice of attention layers.
 PUBLISHED: dict[str, dict[str, Any]] = {
     "qwen3.8-27b": {
         **_QWEN_3_5,
@@ -25,6 +30,7 @@ PUBLISHED: dict[str, dict[str, Any]] = {
         "num_attention_heads": 24,
         "num_key_value_heads": 4,
         "linear_num_value_heads": 48,
+        "vision_tower": {**_QWEN_TOWER, "out_hidden_size": 5120},
     },
     "kimi-linear-48b": {
         "model_type": "kimi_linear",
@@ -40,7 +46,23 @@ PUBLISHED: dict[str, dict[str, Any]] = {
         "num_key_value_heads": 2,
         "linear_num_value_heads": 16,
         "tie_word_embeddings": True,
+        "vision_tower": {
+            "depth": 12,
+            "hidden_size": 768,
+            "intermediate_size": 3072,
+            "num_heads": 12,
+            "out_hidden_size": 1024,
+        },
     },
+    "qwen3.5-4b": {
+        **_QWEN_3_5,
+        "hidden_size": 2560,
+        "intermediate_size": 9216,
+        "tie_word_embeddings": True,
+        "vision_tower": {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "out_hidden_size": 2560},
+    },
+    "qwen3.5-9b": {**_QWEN_3_5, "vision_tower": {**_QWEN_TOWER, "out_hidden_size": 4096}},
+    "qwen3.5-35b-a3b": {"model_type": "qwen3_5_moe_text", "vision_tower": {**_QWEN_TOWER, "out_hidden_size": 2048}},
     "nemotron-3-nano": {
         **_NEMOTRON_3,
         "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
@@ -64,6 +86,17 @@ PUBLISHED: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 2688,
         "moe_shared_expert_intermediate_size": 5376,
     },
+}
+HUB_IDS = {
+    "qwen3.8-27b": "Qwen/Qwen3.8-27B",
+    "kimi-linear-48b": "moonshotai/Kimi-Linear-48B-A3B-Instruct",
+    "qwen3-next-80b": "Qwen/Qwen3-Next-80B-A3B-Instruct",
+    "qwen3.5-0.8b": "Qwen/Qwen3.5-0.8B",
+    "qwen3.5-4b": "Qwen/Qwen3.5-4B",
+    "qwen3.5-9b": "Qwen/Qwen3.5-9B",
+    "qwen3.5-35b-a3b": "Qwen/Qwen3.5-35B-A3B",
+    "nemotron-3-nano": "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
+    "nemotron-3-super": "nvidia/NVIDIA-Nemotron-3-Super-120B-A12B-BF16",
 }
 
 

@@ -33,6 +33,19 @@ def auto_class(config: Any) -> Any:
     return AutoModelForCausalLM if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModelForImageTextToText
 
 
+def vision_tower(config: Any) -> dict[str, Any] | None:
+    """The settings of the tower that engines load beside a Qwen3.5 model. transformers leaves it out for text."""
+    return config.vision_config.to_dict() if hasattr(config, "vision_config") else getattr(config, "vision_tower", None)
+
+
+def vision_parameters(settings: dict[str, Any]) -> int:
+    from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5VisionConfig, Qwen3_5VisionModel
+
+    with torch.device("meta"):
+        tower = Qwen3_5VisionModel(Qwen3_5VisionConfig(**settings))
+    return sum(weight.numel() for weight in tower.parameters())
+
+
 def _nbytes(held: Any) -> int:
     if isinstance(held, dict):
         return sum(map(_nbytes, held.values()))
@@ -51,6 +64,16 @@ class MetaModel:
                 module.forward = _grouped_experts(weight)
         self.parameters = sum(weight.numel() for weight in self._model.parameters())
         self.weights = sum(weight.nbytes for weight in self._model.parameters())
+        tables = self._model.get_input_embeddings(), self._model.get_output_embeddings()
+        self.embeddings = sum(weight.numel() for weight in {table.weight for table in tables if table is not None})
+
+    def attention_widths(self) -> list[int]:
+        """How many keys, and how many values, each attention layer keeps for a token."""
+        with torch.device("meta"), torch.no_grad(), listening(self._shape, recurrence(Tally(), True)):
+            options = {cache_argument(self._model): (cache := DynamicCache(config=self._model.config))}
+            self._model.base_model(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=True, **options)
+        held = (getattr(layer, side, None) for layer in cache.layers for side in ("keys", "values"))
+        return [x.shape[1] * x.shape[3] for x in held if isinstance(x, Tensor) and x.ndim == 4]
 
     def check_attention_is_quantisable(self) -> None:
         quantise_attention(DynamicCache(config=self._model.config).layers, None)
@@ -62,7 +85,7 @@ class MetaModel:
         select_all = fx_config.patch(meta_nonzero_assume_all_nonzero=True)  # type: ignore[attr-defined]
         listen = listening(self._shape, recurrence(tally, fused))
         with torch.device("meta"), torch.no_grad(), select_all, listen, FusedAttention(), tally:
-            cache = DynamicCache(config=model.config)
+            cache: Any = DynamicCache(config=model.config)
             for length in filter(None, (context - last, last)):
                 tally.peak, token_ids = tally.alive, torch.zeros(1, length, dtype=torch.long)
                 model.base_model(input_ids=token_ids, use_cache=True, **{cache_argument(model): cache})
