@@ -17,6 +17,7 @@ from hf_stepquant.benchmark.models import random_model
 from hf_stepquant.benchmark.timing import Workload, race
 from hf_stepquant.benchmark.whole_model import peak_nbytes
 from hf_stepquant.inspection import estimate_plan
+from hf_stepquant.model.calling import cache_argument
 from hf_stepquant.prefixes import entries
 
 ASSETS, CPU = Path(__file__).parent / "hf_stepquant_cli" / "demo_assets", torch.device("cpu")
@@ -30,7 +31,7 @@ TURNS, ENTRIES = 20, 10_000
 
 def first_token(model: Any, generate: Callable[..., Any], prompt: torch.Tensor) -> tuple[Any, int, float]:
     """The output, the tokens read before the first new one, and the seconds until then."""
-    counts, times, start = [], [], time.perf_counter()
+    counts, times, start = list[int](), [], time.perf_counter()
 
     def note(_: Any, scores: torch.Tensor) -> torch.Tensor:
         times.append((time.perf_counter() - start, sum(counts)))
@@ -53,7 +54,8 @@ def chat() -> None:
     messages = [{"role": "system", "content": text[:1500]}]
     for turn in range(TURNS):
         messages.append({"role": "user", "content": text[2000 + 150 * turn :][:150]})
-        prompt = tokenizer.apply_chat_template(messages, chat_template=TEMPLATE, return_tensors="pt").input_ids
+        rendered: Any = tokenizer.apply_chat_template(messages, chat_template=TEMPLATE, return_tensors="pt")
+        prompt = rendered.input_ids
         output, *ours = first_token(model, store.generate, prompt)
         rows.append((*ours, *first_token(model, model.generate, prompt)[1:]))
         thought, answer = map(tokenizer.decode, output[0, prompt.shape[1] :].chunk(2))
@@ -88,7 +90,7 @@ def saving() -> None:
     model = random_model(CPU, torch.bfloat16, num_hidden_layers=4)
     sq.attach(model, plan := estimate_plan(model.config))
     with torch.no_grad():
-        model(torch.tensor([[1, 2]]), past_key_values=(cache := sq.StepQuantRecurrentCache(model.config)))
+        model(torch.tensor([[1, 2]]), **{cache_argument(model): (cache := sq.StepQuantRecurrentCache(model.config))})
     cache.batch_repeat_interleave(141_000_000 // plan.nbytes_per_request)
     with tempfile.TemporaryDirectory() as folder:
         size = cache.save_pretrained(folder, model).stat().st_size

@@ -135,7 +135,35 @@ def test_inspect_knows_published_models_with_no_network(tmp_path):
     assert "BF16 state" in printed and "Peak" in printed
     assert [path.name for path in tmp_path.iterdir()] == ["memory.png"]
     memory = report(*command)["memory"]
-    assert memory["packed"]["attention"] < 0.7 * memory["bf16"]["attention"]
+    assert memory["packed"]["attention"] == memory["bf16"]["attention"] < 0.7 * 32 * 256 * 6 * 2 * 512 * 2
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_inspect_leaves_the_engine_its_reserve_and_ends_with_a_verdict(engine):
+    command = "inspect", "qwen3.5-9b", "--gpu-gib", 48, "--engine", engine, "--context"
+    short, narrow = report(*command, 1024), report(*command, 1024, "--kv-cache-dtype", "fp8")
+    assert short[engine]["weights_nbytes"] == pytest.approx(2 * (8.954e9 + 0.456e9), rel=0.002)  # with the tower
+    assert short[engine]["pool_nbytes"] < 0.92 * 48 * 2**30 - short[engine]["weights_nbytes"] - 2**29
+    assert narrow["verdict"]["gain"] > short["verdict"]["gain"]
+    printed = invoke("inspect", "qwen3.5-9b", "--engine", engine, "--context", 65536).stdout
+    assert "gains under a tenth" in printed
+    assert printed.splitlines()[-2].split()[:3] == ["hf-stepquant", "calibrate", "Qwen/Qwen3.5-9B"]
+
+
+def test_kept_statistics_give_the_plan_that_eval_names_for_vllm_with_no_model(calibrated):
+    engine = "--engine", "vllm", "--serve-on", "cpu", "--drafts", 2
+    quality = report("eval", calibrated, *EVALUATION, *engine, "--max-kl", 0.001, "--no-baselines")["quality"]
+    (calibrated / "model.safetensors").unlink()
+    made = report("calibrate", calibrated, "--bits", quality["smallest"]["budget"], *quality["engine_options"])
+    assert made["plan"]["bits_per_value"] == quality["smallest"]["bits"] and "serve" in made["serve"]
+    capacity = report("inspect", calibrated, "--device", "cpu", "--drafts", 2)["vllm"]
+    assert len({layer["nbytes"] // 64 for layer in made["plan"]["layers"]}) == 1
+    assert capacity["packed"]["padding"] < 2048 / (made["plan"]["nbytes"] / 3)  # Frames with drafts come in such rows.
+
+
+@pytest.mark.parametrize("name", ["gdn", "kda", "mamba2"])
+def test_attention_bits_alone_work_on_the_bundled_models(name):
+    assert report("generate", ASSETS / name, "The", "--attention-bits", 4, "--max-new-tokens", 2)["new_tokens"] == 2
 
 
 def test_a_default_outlives_recording_and_calibrating_again(folder):
@@ -214,6 +242,8 @@ def test_doctor_passes_and_fails_with_the_kernels():
         ("generate model The --attention {hqq}", "a backend's name or JSON"),
         ("calibrate model --output llama --data short.txt", "holds another model"),
         ("calibrate model --output kda --data short.txt", "holds another model"),
+        ("calibrate model --statistics kda", "keeps them beside each plan"),
+        ("calibrate model --engine vllm --method paper", "Leave out --engine vllm"),
         ("calibrate model --output plan --default", "kept in a model's config"),
         ("calibrate model --data \x1b[2Jcorpus.txt", r"no data file '\x1b[2Jcorpus.txt'"),
     ],

@@ -1,4 +1,4 @@
-"""Integration tests on the two trained models."""
+"""Integration tests on the trained models."""
 
 import dataclasses
 from unittest import mock
@@ -39,14 +39,14 @@ class Demo:
         return -decoded[:, :-1].gather(2, self.token_ids[:, PROMPT_LENGTH + 1 :, None]).mean()
 
 
-@pytest.fixture(scope="module", params=["gdn", "kda"])
+@pytest.fixture(scope="module", params=["gdn", "kda", "mamba2"])
 def demo(request):
     return Demo(request.param)
 
 
 def test_the_model_is_small_trained_and_depends_on_its_state(demo):
     assert sum(path.stat().st_size for path in demo.folder.iterdir()) < 8e6
-    assert (demo.paper.shape.geometry.key_dim, demo.paper.shape.geometry.value_dim) == (128, 128)
+    assert demo.paper.shape.geometry.key_dim == 128 and demo.paper.shape.geometry.value_dim in (64, 128)
     assert demo.loss(demo.exact) < 3.5  # Guessing costs 7.6 nats.
     stateless = demo.decode(SimulatedCache(demo.model.config, lambda state: torch.zeros_like(state)))
     print(f"{demo.folder.name}: {demo.loss(demo.exact):.2f} nats a token, {demo.loss(stateless):.2f} with no state")
@@ -71,7 +71,7 @@ def test_the_measured_choices_beat_plans_without_them(demo):
     with mock.patch("hf_stepquant.calibration.readout.head_sensitivity", return_value=torch.ones(3, 1, 1)):
         plain = sq.collect_statistics(demo.model, ASSETS / "calibration.txt", basis=False, num_samples=4, seq_len=512)
     plain = dataclasses.replace(plain, widths=(2, 4, 6, 8), distortion=plain.distortion[..., 1:5])
-    is_gdn = plain.shape.geometry.gate == "gdn"
+    is_gdn = plain.shape.geometry.gate != "kda"
     assert bool(demo.readout.basis) == is_gdn
     for bits, gain in {3: 2, 4: 1.7, 8: 5}.items() if is_gdn else {4: 1.15}.items():
         with mock.patch("hf_stepquant.calibration.widths.UPDATE_BITS", (8,)):

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 import typer
 from packaging.version import Version
@@ -22,6 +23,12 @@ from .test_cli import invoke
 MODEL = "Qwen/Qwen3.5-0.8B"
 CACHE_ARGUMENT = "cache" if Version(transformers.__version__) >= Version("5.24") else "past_key_values"
 EXAMPLE = re.compile(r"^```(python|bash)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+# As Qwen's: markers, a default system prompt, and a prompt's end that later turns render differently.
+TEMPLATE = (
+    "{% if messages[0].role != 'system' %}<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n{% endif %}"
+)
 WITH_EXAMPLES = [
     "README.md",
     "docs/guide.md",
@@ -40,7 +47,7 @@ def read(page):
 @pytest.fixture(params=["gdn", "kda"])
 def readers_folder(request, hub, tmp_path, monkeypatch):
     files = {path.name: path.read_bytes() for path in (ASSETS / request.param).iterdir()}
-    hub.commit(MODEL, {**files, "chat_template.jinja": b"{% for m in messages %}{{ m.content }}\n{% endfor %}"})
+    hub.commit(MODEL, {**files, "chat_template.jinja": TEMPLATE.encode()})
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
     monkeypatch.chdir(tmp_path)
@@ -91,6 +98,18 @@ def test_links_lead_to_files_and_headings():
                 assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings], page.name
 
 
-@pytest.mark.parametrize("name", write_model_cards.HUB_IDS)
+@pytest.mark.parametrize("name", write_model_cards.CARDS)
 def test_the_cards_hold_the_sizes_that_are_computed_today(name):
     assert read(f"model_cards/{name}.md") == write_model_cards.card(name)
+
+
+@pytest.mark.parametrize("readers_folder", ["gdn"], indirect=True)
+def test_the_chat_example_reads_a_well_formed_chat_and_only_its_end(readers_folder):
+    exec(EXAMPLE.findall(read("docs/conversations.md"))[0][1], names := {})
+    read_tokens, tokenizer, chat = [], names["tokenizer"], names["messages"]
+    chat.append({"role": "user", "content": "And a set?"})
+    with names["model"].get_input_embeddings().register_forward_pre_hook(lambda _, x: read_tokens.append(x[0][0])):
+        names["reply"](chat)
+    whole = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    read_text = tokenizer.decode(torch.cat([part for part in read_tokens if len(part) > 1]))
+    assert whole.count("helpful assistant") == 1 and whole.endswith(read_text) and "What is a list?" not in read_text

@@ -71,7 +71,10 @@ class Statistics:
             _, window, update_bits, widths = readout.allocate(part, bits, window, measured)
         settings = {**self.settings, "bits": float(bits)}
         if equal_layers:
-            settings |= {"equal_layers": True, "tensor_parallel": shape.geometry.key_heads // part.geometry.key_heads}
+            settings |= {
+                "equal_layers": True,
+                "tensor_parallel": shape.geometry.value_heads // part.geometry.value_heads,
+            }
         profile = torch.stack([self.lifetime, self.distortion[..., self.widths.index(4)]]).clamp(max=1e30).float()
         return QuantPlan.build(
             shape,
@@ -149,7 +152,7 @@ def budgeted_part(shape: StateShape, method: str, equal_layers: bool, tensor_par
     if method == "paper":
         raise ValueError("The paper's method spends one budget on the whole model. Leave out equal_layers.")
     processes = math.gcd(key_heads, _MOST_PROCESSES) if tensor_parallel is None else tensor_parallel
-    if type(processes) is not int or processes < 1 or key_heads % processes:
+    if type(processes) is not int or processes < 1 or not shape.can_share(processes):
         raise ValueError(f"tensor_parallel must divide the model's {key_heads} key heads, and {processes!r} does not.")
     return shape.share(processes)
 

@@ -12,7 +12,7 @@ from ..data.rows import WIKITEXT
 from ..data.samples import load_samples
 from ..model.checks import check_layers
 from ..plan import QuantPlan
-from .contenders import Contender, rivals, under_test
+from .contenders import Contender, packed, rivals, under_test
 from .lockstep import Scores, score
 
 WIKITEXT_TEST = ":".join((*WIKITEXT, "test"))
@@ -31,6 +31,7 @@ def evaluate_plan(
     baselines: bool = True,
     sweep: bool = False,
     max_kl: float | None = None,
+    sweep_plans: Sequence[QuantPlan] | None = None,
     calibration_data: Any = None,
     num_samples: int = 8,
     seq_len: int = 1024,
@@ -47,6 +48,7 @@ def evaluate_plan(
         baselines: Also measure the paper's method, baselines and ablations, at the nominal budget nearest the plan's.
         sweep: Also measure both methods over their budgets.
         max_kl: Name the smallest budget of the sweep whose mean KL is at most this. Implies `sweep`.
+        sweep_plans: The plans to sweep, in the place of those that would be calibrated here.
         calibration_data: What those other plans are calibrated on. By default, further segments of `data`.
         prompt_length: How many tokens of each segment are read at once, before decoding starts.
         batch_size: Segments decoded together. The model's batch has a row for each of them in each format.
@@ -55,7 +57,8 @@ def evaluate_plan(
     check_layers(model, plan.shape)
     if batch_size < 1 or prompt_length < 1 or (max_kl is not None and not max_kl > 0):
         raise ValueError("batch_size, prompt_length and max_kl must be positive.")
-    data, calibrates = WIKITEXT_TEST if data is None else data, baselines or sweep
+    data, sweep = WIKITEXT_TEST if data is None else data, sweep and sweep_plans is None
+    calibrates = baselines or sweep
     shared = calibrates and calibration_data is None
     token_ids, source, column = load_samples(model, data, tokenizer, num_samples, seq_len, seed, 1 + shared, column)
     if token_ids.shape[1] < prompt_length + 2:
@@ -65,6 +68,8 @@ def evaluate_plan(
         )
 
     contenders = under_test(plan, attention)
+    budgets = {each.calibration["bits"]: each for each in sweep_plans or ()}
+    contenders += [packed(f"readout, {bits:g} bits", "readout", each, bits) for bits, each in budgets.items()]
     if shared:
         if len(token_ids) < 2:
             raise ValueError("One row cannot both calibrate and test. Pass more rows, or calibration_data.")
@@ -81,7 +86,8 @@ def evaluate_plan(
     report = {"data": source, "sequences": len(token_ids), "prompt_length": prompt_length, "steps": steps}
     report |= {"column": column, "states": states, "warnings": warnings}
     if max_kl is not None:
-        within = [state for state in states if state["budget"] and state["kl"]["value"] <= max_kl]
+        offered = (state for state in states if state["budget"] and (not budgets or state["group"] == "readout"))
+        within = [state for state in offered if state["kl"]["value"] <= max_kl]
         report |= {"max_kl": max_kl, "smallest": min(within, key=lambda state: state["bits"], default=None)}
     return report
 

@@ -38,7 +38,7 @@ def attention_options(attention: Any) -> dict[str, Any]:
 class HQQLayer(cache_utils.HQQQuantizedLayer):
     """Along axis 1, HQQ packs several groups into each byte, and fails unless they come out even. This pads them."""
 
-    def _quantize(self, tensor: Tensor, axis: int) -> Any:
+    def _quantize(self, tensor: Tensor, axis: int) -> Any:  # type: ignore[override]
         tokens, unit = tensor.shape[2], self.q_group_size * max(8 // self.nbits, 1)
         extra = -tokens % (unit // math.gcd(unit, tensor[:, :, 0].numel())) if axis == 1 else 0
         padded = torch.cat([tensor, tensor[:, :, -1:].expand(-1, -1, extra, -1)], dim=2) if extra else tensor

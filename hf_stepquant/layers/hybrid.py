@@ -20,10 +20,10 @@ class HybridLayer(PackedLayer, CacheLayerMixin):
         super().__init__(plan, layer_idx, workspace, 1)
         self.attention = attention
 
-    keys = property(lambda self: self.attention.keys)  # type: ignore[assignment]
-    values = property(lambda self: self.attention.values)  # type: ignore[assignment]
-    is_initialized = property(lambda self: self.attention.is_initialized)  # type: ignore[assignment]
-    is_compileable = property(lambda self: self.attention.is_compileable)  # type: ignore[assignment]
+    keys = property(lambda self: self.attention.keys)
+    values = property(lambda self: self.attention.values)
+    is_initialized = property(lambda self: self.attention.is_initialized)
+    is_compileable = property(lambda self: self.attention.is_compileable)
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         return self.attention.update(key_states, value_states, *args, **kwargs)

@@ -55,7 +55,7 @@ def record_in(classes: Sequence[Any]) -> None:
         if isinstance(kind, type) and issubclass(kind, PreTrainedModel) and "forward" in vars(kind):
             wrap(kind, "__call__", _around_model)
             if "get_rope_index" in vars(kind):
-                kind.rope_deltas = _Offsets()  # type: ignore[assignment]
+                kind.rope_deltas = _Offsets()  # type: ignore[attr-defined]
 
 
 def _as_read(inputs: Tensor, mask: Any, history: History) -> Tensor:

@@ -42,6 +42,12 @@ class StateShape:
         """The shape of a tensor with one number for each key row of the model."""
         return len(self.layers), self.geometry.value_heads, self.geometry.key_dim
 
+    def can_share(self, processes: int) -> bool:
+        """Whether tensor-parallel processes can divide the heads. Each gets a copy of Mamba2's only group."""
+        geometry = self.geometry
+        is_copied = geometry.key_heads == 1 and not geometry.erases
+        return geometry.value_heads % processes == 0 and (is_copied or geometry.key_heads % processes == 0)
+
     def share(self, processes: int) -> "StateShape":
         """What one of so many tensor-parallel processes holds of one layer."""
         heads = self.geometry.value_heads // processes, max(self.geometry.key_heads // processes, 1)

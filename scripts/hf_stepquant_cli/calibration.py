@@ -14,8 +14,9 @@ from hf_stepquant.model.binding import marked_default
 from hf_stepquant.model.families import state_shape
 from hf_stepquant.plan import StateShape
 
+from .engines.target import Target
 from .inspection import summary
-from .loading import Source, data_source
+from .loading import Source, data_source, read_statistics
 from .reporting import Report
 
 
@@ -45,15 +46,29 @@ def _model_in(folder: Path, shape: StateShape) -> Any:
 def run(
     source: Source,
     data: str | None,
+    kept: str | None,
+    target: Target,
     output: Path | None,
     default: bool | None,
     push: str | None,
     hub: dict[str, Any],
-    **options: Any,
+    budget: dict[str, Any],
+    measuring: dict[str, Any],
 ) -> Report:
-    shape, method, samples = state_shape(source.config()), options["method"], data_source(data)
-    part = budgeted_part(shape, method, options["equal_layers"], options["tensor_parallel"])
-    check_budget(part, method, options["bits"], options["window"], pivot_count(shape, method, options["pivots"]))
+    """`kept` names the statistics of an earlier calibration. `budget` has the arguments of `Statistics.plan`."""
+    shape, method, samples = state_shape(own := source.config()), measuring["method"], data_source(data)
+    target.check(shape)
+    if kept is not None and data is not None:
+        raise ValueError("--statistics takes the place of a run over --data. Pass only one of the two.")
+    if target.engine == "vllm" and method == "paper":
+        raise ValueError("The paper's method spends one budget on the whole model. Leave out --engine vllm.")
+    if target.engine is not None:
+        budget |= {
+            "equal_layers": target.engine == "vllm",
+            "tensor_parallel": target.tensor_parallel if target.engine == "vllm" else None,
+        }
+    part = budgeted_part(shape, method, budget["equal_layers"], budget["tensor_parallel"])
+    check_budget(part, method, budget["bits"], budget["window"], pivot_count(shape, method, measuring["pivots"]))
     if output is None and not os.path.isdir(source.name):
         raise ValueError(f"'{source.name}' is on the Hub, so pass --output with a folder for the plan.")
     folder = output or Path(source.name)
@@ -63,17 +78,29 @@ def run(
         raise ValueError(f"--default is kept in a model's config, and '{folder}' has none. Save the model there first.")
     default = attached and marked_default(config) if default is None else default
 
-    model, tokenizer = source.load()
-    plan = sq.calibrate(model, samples, tokenizer=tokenizer, **options)
+    if kept is None:
+        model, tokenizer = source.load()
+        statistics = sq.collect_statistics(model, samples, tokenizer=tokenizer, **measuring)
+    else:
+        statistics = read_statistics(kept, own, method)
+    plan = (
+        target.plan(own, statistics, budget["bits"], budget["window"]) if target.engine else statistics.plan(**budget)
+    )
     if os.environ.get("RANK", "0") != "0":  # Every process has the same plan, and the first saves it.
         raise SystemExit
     path = sq.attach_to_folder(folder, plan, default) if attached else plan.save_pretrained(folder)
+    statistics.save_pretrained(folder)
     try:
         url = None if push is None else plan.push_to_hub(push, **hub).commit_url
     except Exception as error:
         raise OSError(f"The plan is saved in {path}, but pushing it failed. {error}") from error
     place = {"path": str(path), "folder": str(folder), "attached": attached, "default": default}
-    return {**place, "commit": url, "plan": describe_plan(plan)}
+    serve = (
+        target.serve_command(source.name, None if folder == Path(source.name) else str(folder))
+        if target.engine
+        else None
+    )
+    return {**place, "serve": serve, "commit": url, "plan": describe_plan(plan)}
 
 
 def show(console: Console, report: Report) -> None:
@@ -83,6 +110,9 @@ def show(console: Console, report: Report) -> None:
     console.print(f"Saved to {report['path']}", soft_wrap=True)
     if report["commit"]:
         console.print(f"Pushed: {report['commit']}", soft_wrap=True)
+    if report["serve"]:
+        console.print(f"Serve it with: {report['serve']}", soft_wrap=True)
+        return
     if report["default"]:
         console.print("Once hf_stepquant is imported, plain model.generate(...) uses it.")
         return

@@ -1,6 +1,7 @@
 """The `eval` command."""
 
 import os
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,22 @@ import hf_stepquant as sq
 from hf_stepquant.cache import plan_for
 from hf_stepquant.evaluation import compare_answers, evaluate_plan, evaluate_recall, plot_drift, plot_recall, plot_sweep
 from hf_stepquant.evaluation.answers import read_questions
+from hf_stepquant.evaluation.contenders import SWEEP_BITS
 from hf_stepquant.model.binding import marked_default, marked_digest
+from hf_stepquant.plan.budget import least_nbytes
 
-from .loading import Source, data_source, parse_attention
+from .engines.target import Target
+from .loading import Source, data_source, parse_attention, read_statistics
 from .reporting import Report, table
+
+
+def _plans_for(target: Target, config: Any, source: str) -> list[sq.QuantPlan]:
+    """The very plans that `calibrate --statistics` would make for the engine, over the sweep's budgets."""
+    statistics = read_statistics(source, config, "readout")
+    target.check(statistics.shape)
+    least = 8 * least_nbytes(statistics.shape.share(target.tensor_parallel), 1, width=1)
+    budgets = (bits for bits in SWEEP_BITS if bits * statistics.shape.share(target.tensor_parallel).values >= least)
+    return [target.plan(config, statistics, bits) for bits in budgets]
 
 
 def run(
@@ -27,6 +40,7 @@ def run(
     batch_size: int,
     plots: Path | None,
     record: bool,
+    target: Target,
 ) -> Report:
     """`quality`, `recall`, `answers` and `tasks` are the arguments of each kind of evaluation that was asked for."""
     config, home = source.config(), plan_source or source.name
@@ -34,6 +48,8 @@ def run(
         raise ValueError("--record needs a plan in a local folder: the model's own, or one named by --plan.")
     if quality is not None:
         quality |= {name: data_source(quality[name]) for name in ("data", "calibration_data")}
+    if quality is not None and quality["sweep"] and target.engine is not None:
+        quality["sweep_plans"] = _plans_for(target, config, home)
     if recall is not None:
         recall["calibration_data"] = data_source(recall["calibration_data"])
     if answers is not None:  # A mistake in this file should not surface after an hour of decoding.
@@ -45,7 +61,7 @@ def run(
     if plots is not None:
         plots.mkdir(parents=True, exist_ok=True)
 
-    common: dict[str, Any] = {"attention": parse_attention(*attention), "batch_size": batch_size}
+    common: dict[str, Any] = {"attention": parse_attention(config, *attention), "batch_size": batch_size}
     if record and common["attention"] and (answers or tasks):
         raise ValueError("--record describes the plan alone, so with --answers or --task it cannot take --attention.")
 
@@ -58,6 +74,7 @@ def run(
         report["answers"] = {"data": os.path.basename(answers["data"]), **compare_answers(model, **answers, **common)}
     if quality is not None:
         report["quality"] = evaluate_plan(model, **quality, **common)
+        report["quality"]["engine_options"] = [*target.options(), "--statistics", home] if target.engine else []
         if plots is not None:
             report["plots"] = [str(plot(report["quality"], plots)) for plot in (plot_sweep, plot_drift)]
     if recall is not None:
@@ -132,6 +149,7 @@ def _show_quality(console: Console, quality: Report) -> None:
         console.print(f"No budget of the sweep has a KL under {quality['max_kl']:g}.", style="bold")
         return
     options = f"--bits {best['budget']:g}" + " --method paper" * (best["group"] == "paper")
+    options = f"{options} {shlex.join(quality['engine_options'])}".strip()
     console.print(f"The smallest budget with a KL under {quality['max_kl']:g}: {options}", style="bold")
     if best["kl"]["interval"] is None or best["kl"]["interval"][1] > quality["max_kl"]:
         console.print("Its interval is not wholly under that limit. More samples would settle it.")

@@ -41,7 +41,7 @@ def run(
     attention: tuple[str | None, int | None],
     **cache_config: Any,
 ) -> Report:
-    cache_config["attention"] = parse_attention(*attention)
+    cache_config["attention"] = parse_attention(source.config(), *attention)
     model, tokenizer = source.load()
     token_ids = torch.tensor([encode_prompt(tokenizer, prompt, chat)], device=input_device(model))
     sampling: dict[str, Any] = {} if temperature is None else {"do_sample": temperature > 0}

@@ -13,11 +13,12 @@ import hf_stepquant as sq
 from hf_stepquant.calibration.synthetic import synthetic_statistics
 from hf_stepquant.calibration.widths import READOUT_WIDTHS
 from hf_stepquant.inspection import describe_plan, estimate_plan, plan_memory, plot_memory, plot_plan, published_config
-from hf_stepquant.inspection.published import PUBLISHED
+from hf_stepquant.inspection.published import HUB_IDS, PUBLISHED
 from hf_stepquant.model.binding import marked_digest
 from hf_stepquant_engine.families import FAMILIES
-from hf_stepquant_vllm.capacity import Engine, predict_capacity
 
+from .engines.target import Target
+from .engines.verdict import judge, show_verdict
 from .loading import Source, finding, parse_attention
 from .reporting import Report, size, table
 
@@ -48,13 +49,6 @@ def _config(source: Source) -> Any:
     return source.config() if is_model else None
 
 
-def _engine(memory: Report, settings: dict[str, Any]) -> Engine:
-    pool = (
-        memory["gpu_nbytes"] - (memory["packed"]["weights"] + memory["packed"]["basis"]) // settings["tensor_parallel"]
-    )
-    return Engine(max(int(pool), 0), memory["context"], getattr(torch, memory["dtype"]), **settings)
-
-
 def run(
     source: Source,
     plan_source: str | None,
@@ -62,7 +56,7 @@ def run(
     bits: float | None,
     method: str | None,
     plots: Path | None,
-    engine: dict[str, Any],
+    target: Target,
     **sizes: Any,
 ) -> Report:
     # Hide transformers' advice on speed, which does not apply to a pass without weights.
@@ -80,18 +74,27 @@ def run(
 
     drawn = [] if plots is None or planning else plot_plan(plan, plots)
     report: Report = {"estimated": planning, "plan": describe_plan(plan), "memory": None, "vllm": None}
+    report |= {"sglang": None, "verdict": None}
     if planning:
         report["plan"].update(layers=[], calibration={})
     if config is not None:
         dtype = None if source.dtype == "auto" else getattr(torch, source.dtype)
-        sizes |= {"attention": parse_attention(*attention), "device": engine["device"]}
+        sizes |= {"attention": parse_attention(config, *attention), "device": target.device}
         report["memory"] = plan_memory(config, plan, dtype=dtype, **sizes)
         if plots is not None:
             drawn.append(plot_memory(config, plan, report["memory"], plots))
+        budget = plan.calibration.get("bits", 6)
+        options = ["--bits", f"{budget:g}", *["--method", "paper"] * (plan.method == "paper")] if planning else None
         if plan.shape.model_type in FAMILIES:
             if planning and plan.method == "readout":
-                plan = synthetic_statistics(plan.shape, plan.method).plan(plan.calibration["bits"], equal_layers=True)
-            report["vllm"] = predict_capacity(config, plan, _engine(report["memory"], engine))
+                plan = target.plan(config, synthetic_statistics(plan.shape, plan.method), budget)
+            report[str(target.engine)] = target.capacity(config, plan, report["memory"])
+        name = (
+            source.name.removesuffix("config.json") or "."
+            if os.path.exists(source.name)
+            else HUB_IDS.get(source.name.lower(), source.name)
+        )
+        report["verdict"] = judge(report, target, name, plan_source, options)
     return {**report, "plots": list(map(str, drawn))}
 
 
@@ -116,17 +119,6 @@ def _show_memory(console: Console, memory: Report) -> None:
     console.print("\n".join(memory["notes"]), style="yellow" if memory["attention_dominates"] else None)
 
 
-def _show_capacity(console: Console, capacity: Report) -> None:
-    rows = (
-        [label, f"{side['block_size']:,}", f"{side['padding']:.0%}", f"{side['max_concurrency']:,.2f}"]
-        for label, side in (("FP32", capacity["fp32"]), ("BF16", capacity["bf16"]), ("Packed", capacity["packed"]))
-    )
-    title = f"vLLM on {capacity['device']}, with a pool of {size(capacity['pool_nbytes'])}"
-    console.print("", table(title, ("State", "Block size", "Padding", "Maximum concurrency"), rows))
-    if budgets := capacity["budgets_without_padding"]:
-        console.print(f"With --equal-layers, these budgets leave no padding: {', '.join(map(str, budgets))} bits.")
-
-
 def show(console: Console, report: Report) -> None:
     plan, memory = report["plan"], report["memory"]
     if report["estimated"]:
@@ -147,7 +139,6 @@ def show(console: Console, report: Report) -> None:
         console.print("", table("Key rows of each width", headings, layers))
     if memory is not None:
         _show_memory(console, memory)
-    if report["vllm"] is not None:
-        _show_capacity(console, report["vllm"])
     for path in report["plots"]:
         console.print(f"Drew {path}", soft_wrap=True)
+    show_verdict(console, report)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,9 +12,10 @@ import torch
 import transformers
 from transformers import AutoConfig
 
+from hf_stepquant import Statistics
 from hf_stepquant.data.rows import DATASET_NAME
 from hf_stepquant.data.tokenizer import load_tokenizer
-from hf_stepquant.inspection.sizing import auto_class
+from hf_stepquant.inspection.sizing import MetaModel, auto_class
 from hf_stepquant.layers.attention import attention_options
 from hf_stepquant.model.families import state_shape
 from hf_stepquant.plan.files import is_mistyped_path, not_found
@@ -32,15 +34,19 @@ def finding(name: str, wanted: str) -> Iterator[None]:
         raise FileNotFoundError(not_found(name, wanted, error)) from error
 
 
-def parse_attention(given: str | None, bits: int | None) -> dict[str, Any] | None:
-    """`given` is a backend's name, or JSON with its options."""
+def parse_attention(config: Any, given: str | None, bits: int | None) -> dict[str, Any] | None:
+    """`given` is a backend's name, or JSON with its options. Unless those give a group size, it is one that fits."""
     if given is None and bits is None:
         return None
     try:
         options = json.loads(given) if given and given.lstrip().startswith("{") else {"backend": given or "hqq"}
     except ValueError as error:
         raise ValueError(f"--attention must be a backend's name or JSON ({error}).") from error
-    return attention_options(options if bits is None else {**options, "nbits": bits})
+    filled = attention_options(options if bits is None else {**options, "nbits": bits})
+    if "q_group_size" in filled and "q_group_size" not in options:
+        (model := MetaModel(config, torch.bfloat16)).check_attention_is_quantisable()
+        filled["q_group_size"] = math.gcd(filled["q_group_size"], *model.attention_widths())
+    return filled
 
 
 def parse_device(name: str | None) -> torch.device:
@@ -62,6 +68,17 @@ def data_source(name: str | None) -> str | Path | None:
     if not os.path.exists(name):
         raise FileNotFoundError(f"There is no data file '{name}'. Check its path.")
     return Path(name)
+
+
+def read_statistics(source: str, config: Any, method: str) -> Statistics:
+    """What `calibrate` kept beside a plan."""
+    try:
+        statistics = Statistics.from_pretrained(source)
+    except FileNotFoundError as error:
+        raise FileNotFoundError(f"{error} hf-stepquant calibrate keeps them beside each plan that it makes.") from error
+    if (statistics.shape, statistics.method) != (state_shape(config), method):
+        raise ValueError(f"The statistics in '{source}' are the {statistics.method} method's, for {statistics.shape}.")
+    return statistics
 
 
 class Source(NamedTuple):

@@ -16,9 +16,12 @@ from .options import (
     Column,
     Data,
     Device,
+    Drafts,
     Dtype,
     Engine,
+    ForEngine,
     Json,
+    KvCacheDtype,
     MaxNewTokens,
     Method,
     Model,
@@ -28,6 +31,8 @@ from .options import (
     Revision,
     Seed,
     SeqLen,
+    ServeOn,
+    Server,
     Tokenizer,
     TrustTokenizerCode,
 )
@@ -67,8 +72,17 @@ def calibrate(
     pivots: Annotated[int | None, Option(help="The paper's FP16 heads or rows. By default, its share.")] = None,
     output: Annotated[Path | None, Option(file_okay=False, help="A folder. By default, the model's own.")] = None,
     default: Annotated[bool | None, Option(help="Make plain generate() use the plan. By default, as it was.")] = None,
-    equal_layers: Annotated[bool, _in("vLLM", "Make each layer meet the budget by itself.", "--equal-layers")] = False,
-    tensor_parallel: Annotated[int | None, _in("vLLM", "And each of this many shares. By default, up to 8.")] = None,
+    statistics: Annotated[str | None, Option(help="An earlier calibration's folder. Then no model runs.")] = None,
+    engine: ForEngine = None,
+    drafts: Drafts = 0,
+    kv_cache_dtype: KvCacheDtype = "auto",
+    serve_on: ServeOn = "cuda",
+    equal_layers: Annotated[
+        bool, _in("The engine", "Make each layer meet the budget by itself.", "--equal-layers")
+    ] = False,
+    tensor_parallel: Annotated[
+        int | None, _in("The engine", "Its processes. By default 1, or up to 8 without --engine.")
+    ] = None,
     push: Annotated[str | None, _in("Publishing", "Also push the plan alone to this Hub repository.")] = None,
     private: Annotated[bool, _in("Publishing", "Make a new repository private.", "--private")] = False,
     base_model: Annotated[str | None, _in("Publishing", "The Hub id for the card to name, if MODEL is local.")] = None,
@@ -85,16 +99,18 @@ def calibrate(
     as_json: Json = False,
 ) -> None:
     """Make a plan and save it. The weights are not rewritten."""
-    from .calibration import Source, run, show
+    from .calibration import Source, Target, run, show
 
     source, hub = (
         Source(model, device, dtype, revision, tokenizer, trust_tokenizer_code),
         {"private": private or None, "base_model": base_model},
     )
-    budget = {"bits": bits, "method": method, "window": window, "pivots": pivots}
-    budget |= {"basis": basis, "equal_layers": equal_layers, "tensor_parallel": tensor_parallel}
-    sampling = {"column": column, "num_samples": num_samples, "seq_len": seq_len, "seed": seed}
-    run_command(lambda: run(source, data, output, default, push, hub, **budget, **sampling), show, as_json)
+    target = Target(engine and engine.value, serve_on, tensor_parallel or 1, drafts, kv_cache_dtype)
+    budget = {"bits": bits, "window": window, "equal_layers": equal_layers, "tensor_parallel": tensor_parallel}
+    measuring = {"method": method, "pivots": pivots, "basis": basis, "column": column, "seed": seed}
+    measuring |= {"num_samples": num_samples, "seq_len": seq_len}
+    arguments = source, data, statistics, target, output, default, push, hub, budget, measuring
+    run_command(lambda: run(*arguments), show, as_json)
 
 
 @app.command()
@@ -129,11 +145,16 @@ def serve(
     context: typer.Context,
     model: Model,
     plan: Plan = None,
-    engine: Annotated[Engine, Option(help="The server to run.")] = Engine.vllm,
+    engine: Annotated[Server, Option(help="The server to run.")] = Server.vllm,
 ) -> None:
-    """Run an OpenAI-compatible server on a packed state. All other options go to `vllm serve` or `sglang serve`."""
+    """Run an OpenAI-compatible server on a packed state. All other options go to the engine's own `serve`."""
+    module = (
+        f"{__package__}.engines.transformers_server"
+        if engine is Server.transformers
+        else f"hf_stepquant_{engine.value}.serve"
+    )
     with one_line_errors():
-        importlib.import_module(f"hf_stepquant_{engine.value}.serve").serve(model, context.args, plan)
+        importlib.import_module(module).serve(model, context.args, plan)
 
 
 @app.command("eval")
@@ -155,6 +176,11 @@ def evaluate(
     sweep: Annotated[bool, _in("Comparing", "Measure and plot both methods at every budget.", "--sweep")] = False,
     max_kl: Annotated[float | None, _in("Comparing", "Sweep, and name the smallest budget under this KL.")] = None,
     calibration_data: Annotated[str | None, _in("Comparing", "For those plans. By default, more of --data.")] = None,
+    engine: ForEngine = None,
+    tensor_parallel: Annotated[int, _in("The engine", "Its processes.", min=1)] = 1,
+    drafts: Drafts = 0,
+    kv_cache_dtype: KvCacheDtype = "auto",
+    serve_on: ServeOn = "cuda",
     recall: Annotated[
         bool, _in("Recall", "Measure the recall of earlier pairs of words, by distance.", "--recall")
     ] = False,
@@ -176,7 +202,7 @@ def evaluate(
 
     With --answers or --task, KL is measured only if --data or --sweep is given too. With --recall, only with --data.
     """
-    from .evaluation import Source, run, show
+    from .evaluation import Source, Target, run, show
 
     quality: dict[str, Any] | None = None
     probes: dict[str, Any] | None = None
@@ -198,7 +224,8 @@ def evaluate(
     source = Source(model, device, dtype, revision, tokenizer, trust_tokenizer_code)
     plots = plots or (Path("stepquant-plots") if sweep or recall else None)
     arguments = source, plan, (attention, attention_bits), quality, probes, questions, tasks
-    run_command(lambda: run(*arguments, batch_size, plots, record), show, as_json)
+    target = Target(engine and engine.value, serve_on, tensor_parallel, drafts, kv_cache_dtype)
+    run_command(lambda: run(*arguments, batch_size, plots, record, target), show, as_json)
 
 
 @app.command()
@@ -219,22 +246,25 @@ def inspect(
     weight_bits: Annotated[float | None, _in("Memory", "Or their bits a weight.")] = None,
     prefill_chunk_size: Annotated[int | None, _in("Memory", "As passed to generate.", min=1)] = None,
     device: Annotated[Literal["cuda", "cpu"], _in("Memory", "What the model runs on.")] = "cuda",
-    tensor_parallel: Annotated[int, _in("vLLM", "Its processes, each with --gpu-gib.", min=1)] = 1,
-    drafts: Annotated[int, _in("vLLM", "Its speculative tokens.", min=0, max=1024)] = 0,
-    prefix_caching: Annotated[bool, _in("vLLM", "Whether it caches prefixes.")] = True,
+    tensor_parallel: Annotated[int, _in("The engine", "Its processes, each with --gpu-gib.", min=1)] = 1,
+    engine: Annotated[Engine, _in("The engine", "Predict what this one will log.")] = Engine.vllm,
+    pool_gib: Annotated[float | None, _in("The engine", "Its memory for requests, if known.", min=0, max=2**20)] = None,
+    drafts: Drafts = 0,
+    kv_cache_dtype: KvCacheDtype = "auto",
+    prefix_caching: Annotated[bool, _in("The engine", "Whether it caches prefixes.")] = True,
     dtype: Dtype = "auto",
     revision: Revision = None,
     as_json: Json = False,
 ) -> None:
     """Show where a plan's bytes go, and plan memory. Loads no weights."""
-    from .inspection import Source, run, show
+    from .inspection import Source, Target, run, show
 
     source, weights = Source(model_or_plan, None, dtype, revision), weights_gib and int(weights_gib * 2**30)
     sizes: dict[str, Any] = {"requests": requests, "context": context, "gpu_nbytes": int(gpu_gib * 2**30)}
     sizes |= {"weights_nbytes": weights, "weight_bits": weight_bits, "prefill_chunk_size": prefill_chunk_size}
-    engine = {"device": device, "tensor_parallel": tensor_parallel, "drafts": drafts, "prefix_caching": prefix_caching}
+    target = Target(engine.value, device, tensor_parallel, drafts, kv_cache_dtype, prefix_caching, pool_gib)
     run_command(
-        lambda: run(source, plan, (attention, attention_bits), bits, method, plots, engine, **sizes), show, as_json
+        lambda: run(source, plan, (attention, attention_bits), bits, method, plots, target, **sizes), show, as_json
     )
 
 

@@ -52,3 +52,18 @@ SeqLen = Annotated[int, Option(min=2, help="Tokens in a segment.", rich_help_pan
 class Engine(str, enum.Enum):
     vllm = "vllm"
     sglang = "sglang"
+
+
+class Server(str, enum.Enum):
+    vllm = "vllm"
+    sglang = "sglang"
+    transformers = "transformers"
+
+
+_ENGINE = "The engine"
+ForEngine = Annotated[Engine | None, Option(help="Make plans that waste nothing in this.", rich_help_panel=_ENGINE)]
+Drafts = Annotated[int, Option(min=0, max=1024, help="Its speculative tokens.", rich_help_panel=_ENGINE)]
+KvCacheDtype = Annotated[
+    Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"], Option(help="Its attention cache.", rich_help_panel=_ENGINE)
+]
+ServeOn = Annotated[Literal["cuda", "cpu"], Option(help="What it will run on.", rich_help_panel=_ENGINE)]

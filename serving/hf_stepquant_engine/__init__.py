@@ -2,7 +2,8 @@
 
 from .frame import Frame
 from .group import Group, Prompts
-from .plans import cost_of, load_plan
+from .plans import NO_PLAN, load_plan, publish
+from .settings import Settings
 from .states import Chunk, States, states_for
 
-__all__ = ["Chunk", "Frame", "Group", "Prompts", "States", "cost_of", "load_plan", "states_for"]
+__all__ = ["NO_PLAN", "Chunk", "Frame", "Group", "Prompts", "Settings", "States", "load_plan", "publish", "states_for"]

@@ -28,12 +28,6 @@ def served_shape(text_config: Any, layers: Sequence[int] | None = None) -> State
     return StateShape(family, layers, Geometry("kda", heads, heads, width, width))
 
 
-def can_share(geometry: Geometry, processes: int) -> bool:
-    """Whether tensor-parallel processes can divide the heads. Each gets a copy of Mamba2's only group."""
-    is_copied = geometry.key_heads == 1 and not geometry.erases
-    return geometry.value_heads % processes == 0 and (is_copied or geometry.key_heads % processes == 0)
-
-
 def attention_layers(text_config: Any, shape: StateShape) -> int:
     """How many there are. In Nemotron-H, an MLP is a layer of its own."""
     stateless = sum(kind in ("mlp", "moe") for kind in getattr(text_config, "layers_block_type", None) or ())
@@ -51,5 +45,6 @@ def attention_values(text_config: Any, tensor_parallel: int) -> int:
 def convolution_values(text_config: Any, shape: StateShape, tensor_parallel: int, drafts: int = 0) -> int:
     """The inputs that one process keeps for a request's convolution, in one layer."""
     names, share = ("linear_conv_kernel_dim", "conv_kernel", "mamba_d_conv"), shape.share(tensor_parallel).geometry
-    width = next(getattr(text_config, name) for name in names if hasattr(text_config, name))
+    found = (getattr(text_config, name) for name in names if hasattr(text_config, name))
+    width = next(found, None) or text_config.linear_attn_config["short_conv_kernel_size"]
     return (2 * share.key_heads * share.key_dim + share.value_heads * share.value_dim) * (width - 1 + drafts)

@@ -1,6 +1,6 @@
-"""Finding the plan that a server was asked for, and saying what it costs."""
+"""Finding the plan that a server was asked for, and saying that it is in use."""
 
-import logging
+import functools
 import os
 from typing import Any
 
@@ -9,9 +9,7 @@ from hf_stepquant.model.binding import check_shape, marked_digest
 from hf_stepquant.plan import StateShape
 from hf_stepquant.plan.budget import uncalibrated_plan
 
-from .frame import Frame
-
-_NOTABLE_WASTE = 1.01
+NO_PLAN = "This model has no STEPQuant plan, so it uses 8-bit codes. For a smaller state, run hf-stepquant calibrate"
 
 
 def load_plan(
@@ -32,18 +30,13 @@ def load_plan(
     return plan
 
 
-def cost_of(plan: QuantPlan, frame: Frame, tensor_parallel: int) -> tuple[int, str]:
-    """A level of logging, and a line for it, where every layer has that frame."""
-    held = 8 * frame.page_nbytes * tensor_parallel / plan.shape.geometry.values
-    if not plan.calibration:
-        return logging.WARNING, (
-            f"This model has no STEPQuant plan, so its state uses 8-bit codes ({held:.1f} bits a value). For a smaller "
-            "state, run hf-stepquant calibrate --equal-layers."
-        )
-    if held > _NOTABLE_WASTE * plan.bits_per_value:
-        return logging.WARNING, (
-            f"Every layer gets the page of the widest, so this STEPQuant plan of {plan.bits_per_value:.2f} bits a "
-            f"value takes {held:.2f}, and wastes {1 - plan.bits_per_value / held:.0%} of that. A plan from "
-            "hf-stepquant calibrate --equal-layers wastes none."
-        )
-    return logging.INFO, f"STEPQuant packs the recurrent state at {held:.2f} bits a value."
+@functools.cache
+def _gauge() -> Any:
+    from prometheus_client import Gauge
+
+    return Gauge("hf_stepquant_state_bytes", "The bytes of a packed recurrent state.", multiprocess_mode="max")
+
+
+def publish(plan: QuantPlan) -> None:
+    """Say in the engine's metrics that the state is packed."""
+    _gauge().set(plan.nbytes_per_request)

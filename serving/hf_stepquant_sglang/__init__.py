@@ -34,9 +34,10 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
 
 
 def _check_arguments(stock: Callable[..., Any], arguments: Any) -> Any:
-    from .startup import refuse_arguments
+    from .startup import check_plan, refuse_arguments
 
     refuse_arguments(arguments)
+    check_plan(arguments)
     return stock(arguments)
 
 

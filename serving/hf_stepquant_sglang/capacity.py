@@ -1,8 +1,17 @@
 """How SGLang divides its memory between states and attention. This needs no SGLang."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from hf_stepquant import QuantPlan
+from hf_stepquant_engine import Settings
+from hf_stepquant_engine.families import attention_layers, convolution_values
+
+from .pool import SlotLayout
 
 STOCK_RATIO = 0.9  # SGLang's default --mamba-full-memory-ratio
+_MIB = 2**20
+_SLOTS_A_REQUEST = 5  # with the radix cache
+_CUDA_CONTEXT = 512 * _MIB  # An allowance. SGLang divides what is free once CUDA has started.
 
 
 class Costs(NamedTuple):
@@ -31,3 +40,50 @@ class Costs(NamedTuple):
 def slots_in(memory: float, ratio: float, slot: int) -> int:
     """As SGLang counts them. It keeps one more for padding."""
     return int(memory * ratio / (1 + ratio) // slot) - 1
+
+
+def reserve_of(gpu_nbytes: int, tensor_parallel: int, vision_width: int | None) -> int:
+    """What SGLang keeps from the weights and its pools, by its default `--mem-fraction-static`."""
+    mib, is_wide = gpu_nbytes / _MIB, tensor_parallel >= 4
+    # By the card's GiB: the tokens of a step, the largest batch that gets a graph, and the graphs for prompts.
+    tiers = {20: (2048, 8, 42), 60: (4096, 160 if is_wide else 128, 50), 160: (8192, 512 if is_wide else 256, 58)}
+    tokens, batch, graphs = next((tier for gib, tier in tiers.items() if mib < gib * 1024), (16384, 512, 74))
+    reserved = max(512 + 1.5 * tokens + 128 * tensor_parallel + 2 * batch + 8 * graphs, 10240 * (mib > 60 * 1024))
+    fraction, images = 1 - reserved / max(mib, reserved), 0
+    if vision_width is not None:
+        fraction, images = fraction * 0.95 * min(max(1.1 - 0.1 * (vision_width / 1024) ** 2, 0.8), 1.05), 100 * _MIB
+    return gpu_nbytes - round(fraction * (gpu_nbytes - _CUDA_CONTEXT)) + images
+
+
+def predict_capacity(config: Any, plan: QuantPlan, engine: Settings) -> dict[str, Any]:
+    """For FP32, BF16 and packed states: the slots and tokens that SGLang logs with `--context-length` at the context,
+    the requests that then run, and the ratio at which the most would."""
+    if engine.drafts:
+        raise ValueError("SGLang's capacity is predicted only without drafts. Leave out --drafts.")
+    text, shape, memory = config.get_text_config(decoder=True), plan.shape, engine.pool_nbytes
+    token, each = (
+        engine.token_nbytes(text, shape) * attention_layers(text, shape),
+        _SLOTS_A_REQUEST if engine.prefix_caching else 1,
+    )
+    convolution = len(shape.layers) * convolution_values(text, shape, engine.tensor_parallel) * engine.dtype.itemsize
+    fp32, bf16 = (convolution + itemsize * shape.values // engine.tensor_parallel for itemsize in (4, 2))
+    packed = convolution + SlotLayout(plan, 0, engine.tensor_parallel).nbytes
+
+    def with_slot(slot: int, ratio: float) -> dict[str, Any]:
+        slots, states, keys = max(slots_in(memory, ratio, slot), 0), each * slot, engine.context * token
+        tokens = max(memory - (slots + 1) * slot, 0) // token
+        return {
+            "slots": slots,
+            "tokens": tokens,
+            "running": min(slots // each, tokens // engine.context),
+            "cached_prefixes": min(slots, tokens // engine.context) * engine.prefix_caching,
+            "best_ratio": states / keys,
+            "max_concurrency": max(memory - slot, 0) / (states + keys),
+        }
+
+    sides = {"fp32": with_slot(fp32, STOCK_RATIO), "bf16": with_slot(bf16, STOCK_RATIO)}
+    return {
+        **engine.report(),
+        **sides,
+        "packed": with_slot(packed, Costs(packed, bf16, token, each).ratio_for(engine.context)),
+    }

@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+from sglang.srt.arg_groups.model_override_base import model_config_of
 from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.runtime_context import get_device, get_exec, get_model, get_spec, linear_attn_tp_size
 from sglang.srt.utils import is_cpu, is_hip
 
 from hf_stepquant import QuantPlan
 from hf_stepquant_engine import load_plan
-from hf_stepquant_engine.families import can_share, served_shape
+from hf_stepquant_engine.families import served_shape
 
 from . import VARIABLE, option
 
@@ -63,6 +64,13 @@ def refuse_arguments(arguments: Any) -> None:
     _refuse(refused)
 
 
+def check_plan(arguments: Any) -> None:
+    """Also in the launching process, where an error is one line and not a worker's traceback."""
+    text = (model_config := model_config_of(arguments)).hf_text_config
+    layers = getattr(text, "linear_layer_ids", None) or getattr(text, "mamba_layer_ids", ())
+    load_plan(option(), served_shape(text, layers), model_config.model_path, text, arguments.revision)
+
+
 def load(model_config: Any) -> QuantPlan:
     """Runs in a worker, where the settings that SGLang works out for itself are known too."""
     recurrent, device, processes = mambaish_config(model_config), get_device().device, linear_attn_tp_size()
@@ -76,7 +84,7 @@ def load(model_config: Any) -> QuantPlan:
                 get_spec().speculative_algorithm is not None and (get_spec().speculative_eagle_topk or 1) > 1
             ),
             "--cuda-graph-backend-prefill full": get_exec().graph.cuda_graph_config.prefill.backend == "full",
-            f"--tp-size {processes} for {shape.geometry.key_heads} key heads": not can_share(shape.geometry, processes),
+            f"--tp-size {processes} for {shape.geometry.key_heads} key heads": not shape.can_share(processes),
         }
     )
     return load_plan(option(), shape, model_config.model_path, text, get_model().revision)

@@ -22,6 +22,8 @@ from sglang.srt.runtime_context import (
     linear_attn_tp_size,
 )
 
+from hf_stepquant.model.likeness import warning_about
+from hf_stepquant_engine import NO_PLAN, publish
 from hf_stepquant_engine.families import attention_layers, attention_values
 
 from . import mamba2, wrap
@@ -33,7 +35,6 @@ from .startup import load
 
 logger = logging.getLogger("sglang.stepquant")
 _GIB, _MIB = 2**30, 2**20
-_NO_PLAN = " This model has no STEPQuant plan, so it uses 8-bit codes. For a smaller state, run hf-stepquant calibrate."
 
 
 class Worker:
@@ -48,7 +49,12 @@ class Worker:
             self.layout, config = SlotLayout(self.plan, *self.share), type(mambaish_config(runner.model_config))
             dense = config.mamba2_cache_params.fget
             config.mamba2_cache_params = property(lambda own: self.layout.declared(dense(own)))
-        return stock(runner, *arguments, **keywords)
+        result = stock(runner, *arguments, **keywords)
+        if not (runner.is_draft_worker or self.share[0]) and (
+            warning := warning_about(self.plan, runner.model.named_modules())
+        ):
+            logger.warning(warning)
+        return result
 
     def divide_memory(self, stock: Callable[..., Any], configurator: Any, gib: float) -> float:
         """Returns what is left for attention."""
@@ -62,16 +68,22 @@ class Worker:
         left = stock(configurator, gib - self._drafts_nbytes(configurator, costs, gib * _GIB) / _GIB)
         configurator.allocate_intermediate_ssm = allocates
 
-        slots = get_schedule().max_mamba_cache_size
-        if is_fixed:
-            rival = f"the same memory would hold {slots * costs.slot // costs.bf16_slot}"
-        else:
-            rival = f"SGLang would make {slots_in(gib * _GIB, chosen or STOCK_RATIO, costs.bf16_slot)}"
+        slots, fp32_slot = (
+            get_schedule().max_mamba_cache_size,
+            costs.bf16_slot + 2 * self.plan.shape.values // self.share[1],
+        )
+
+        def described(slot: int, count: int | None = None) -> str:
+            if count is None:
+                count = slots * costs.slot // slot if is_fixed else slots_in(gib * _GIB, chosen or STOCK_RATIO, slot)
+            return f"{count} slots of {slot / _MIB:.2f} MiB, for {count // costs.slots_a_request} requests"
+
+        publish(self.plan)
         logger.log(
             logging.INFO if self.plan.calibration else logging.WARNING,
-            f"STEPQuant packs the recurrent state at {self.plan.bits_per_value:.2f} bits a value: {slots} slots of "
-            f"{costs.slot / _MIB:.2f} MiB, and {costs.slots_a_request} a request. With a BF16 state a slot takes "
-            f"{costs.bf16_slot / _MIB:.2f} MiB, and {rival}.{'' if self.plan.calibration else _NO_PLAN}",
+            f"STEPQuant packs the recurrent state at {self.plan.bits_per_value:.2f} bits a value: "
+            f"{described(costs.slot, slots)}. With a BF16 state it is {described(costs.bf16_slot)}, and with FP32 "
+            f"{described(fp32_slot)}." + f" {NO_PLAN}." * (not self.plan.calibration),
         )
         return left
 
@@ -108,10 +120,10 @@ class Worker:
         self.backend.bind(self.plan, self.share)
         return self.backend
 
-    def make_mamba2_backend(self, stock: Callable[..., Any], backend: Any, runner: Any) -> None:
+    def start_mamba2_backend(self, stock: Callable[..., Any], backend: Any, runner: Any) -> None:
         stock(backend, runner)
         if not runner.is_draft_worker:
-            backend.__class__, self.backend = mamba2.PackedMamba2Backend, backend
+            self.backend = backend
             backend.bind(self.plan, self.share)
 
     def commit(self, stock: Callable[..., Any], caches: Any, *accepted: Any, **options: Any) -> None:
@@ -129,6 +141,7 @@ def prepare() -> None:
     wrap(MambaPool, "__init__", worker.make_pool)
     wrap(attention_registry, "_create_linear_attention_backend", worker.make_backend)
     wrap(hybrid_linear_attn_backend, "scatter_mamba_states_after_mtp_verify", worker.commit)
-    wrap(hybrid_linear_attn_backend.Mamba2AttnBackend, "__init__", worker.make_mamba2_backend)
+    wrap(mamba2.PackedMamba2Backend, "__init__", worker.start_mamba2_backend)
+    hybrid_linear_attn_backend.Mamba2AttnBackend = mamba2.PackedMamba2Backend  # SGLang builds it by that name.
     wrap(hybrid_linear_attn_backend, "track_mamba_states_if_needed", mamba2.copy_checkpoints)
     wrap(mamba, "selective_state_update", mamba2.update_state)

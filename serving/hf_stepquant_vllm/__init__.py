@@ -4,6 +4,7 @@ vLLM imports this module in every process, asked for or not, so it imports nothi
 """
 
 import functools
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -40,6 +41,8 @@ def _shield_llvmlite() -> None:
 
 def _check(config: Any) -> None:
     _shield_llvmlite()
+    if isinstance(option_of(config), os.PathLike):  # vLLM hashes the option as JSON.
+        config.additional_config = {**config.additional_config, OPTION: os.fspath(option_of(config))}
     if option_of(config) is not None:
         check_version()
         from .startup import check_once
@@ -52,6 +55,13 @@ def _prepare_worker(_: Any, vllm_config: Any, *__: Any, **___: Any) -> None:
         from .worker import prepare
 
         prepare(vllm_config)
+
+
+def _announce(_: Any, vllm_config: Any, kv_cache_config: Any, *__: Any, **___: Any) -> None:
+    if option_of(vllm_config) is not None:
+        from .startup import announce
+
+        announce(vllm_config, kv_cache_config)
 
 
 def _unpad_first_tokens(scheduler: Any, step: Any) -> None:
@@ -91,4 +101,5 @@ def register() -> None:
         from vllm.v1.worker.worker_base import WorkerBase
 
         run_before(Scheduler, "_update_after_schedule", _unpad_first_tokens)
+        run_before(Scheduler, "__init__", _announce)
         run_before(WorkerBase, "__init__", _prepare_worker)

@@ -83,8 +83,10 @@ def rehearsals(drafts: int, many: int, device: torch.device) -> list[Group]:
             groups.append(Group(slice(count), requests(count, 1), torch.ones(count, dtype=torch.int32, device=device)))
     for count, length in ((1, 1), (1, 2), (2, 8)):
         reading = requests(count, length)._replace(fresh=torch.ones(count, dtype=torch.bool, device=device))
-        groups.append(Group(slice(count * length), reading, prompts=(Prompts(slice(0, count * length), reading),)))
+        prompts = (Prompts(slice(0, count * length), reading),)
+        # In Mamba2 the prompts follow the decoded tokens, so they may start at an address that is not aligned.
+        groups += [Group(slice(first, first + count * length), reading, prompts=prompts) for first in (0, 1)]
     if drafts:  # In a step with both drafts and prompts, each group's tokens are gathered, and so have other strides.
         mixed = [group for group in groups if group.requests.starts is not None]
-        groups += [group._replace(tokens=torch.arange(16 + many, device=device)[group.tokens]) for group in mixed]
+        groups += [group._replace(tokens=torch.arange(17 + many, device=device)[group.tokens]) for group in mixed]
     return groups

@@ -5,67 +5,79 @@ block grows until its page is as large as a state, and the state is padded to ma
 """
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
-import torch
-
-from hf_stepquant import QuantPlan
+from hf_stepquant import QuantPlan, Statistics
 from hf_stepquant.calibration.widths import MAX_BITS, MIN_BITS
-from hf_stepquant_engine import Frame
-from hf_stepquant_engine.families import attention_layers, attention_values, can_share, convolution_values
+from hf_stepquant_engine import Frame, Settings
+from hf_stepquant_engine.families import attention_layers, convolution_values
+from hf_stepquant_engine.frame import ROW_NBYTES
 from hf_stepquant_kernels.geometry import round_up
 
-
-class Engine(NamedTuple):
-    """vLLM's settings. `pool_nbytes` is its `--kv-cache-memory-bytes`, which each process has to itself."""
-
-    pool_nbytes: int
-    context: int
-    dtype: torch.dtype = torch.bfloat16
-    device: str = "cuda"
-    tensor_parallel: int = 1
-    drafts: int = 0
-    prefix_caching: bool = True
+_GIB = 2**30
+_UTILISATION = 0.92  # vLLM's default --gpu-memory-utilization
+# CUDA's libraries and vLLM's graphs. vLLM measures them as it starts, so this is only an allowance.
+_BESIDE_TORCH = _GIB // 2
 
 
-def _pages_a_request(attention: tuple[int, int], state: tuple[int, int]) -> tuple[int, int]:
-    """From each kind's layers and the pages that one of them takes: a group's layers, and a request's pages in each."""
-    fewest, most = sorted((attention[0], state[0]))
+def reserve_of(gpu_nbytes: int, vocabulary: int, activations: Callable[[int], int]) -> int:
+    """What vLLM keeps from the weights and its pool, at its defaults. `activations` gives a step's, by its tokens."""
+    tokens = 16384 if gpu_nbytes >= 160 * _GIB else 8192 if gpu_nbytes >= 70 * _GIB else 2048
+    logits = (1024 if gpu_nbytes >= 70 * _GIB else 256) * vocabulary * (2 + 4 + 4)  # as computed, in FP32, and sampled
+    return round((1 - _UTILISATION) * gpu_nbytes) + max(activations(tokens), logits) + _BESIDE_TORCH
+
+
+def _pages_a_request(layers: tuple[int, int], *pages: int) -> tuple[int, int]:
+    """From the attention and the recurrent layers, and the pages that one of each takes: a group's layers, and a
+    request's pages in each."""
+    fewest, most = sorted(layers)
     group = most if most < 1.5 * fewest or not fewest else fewest
-    return group, sum(math.ceil(layers / group) * pages for layers, pages in (attention, state))
+    return group, sum(math.ceil(count / group) * each for count, each in zip(layers, pages, strict=True))
 
 
-def predict_capacity(config: Any, plan: QuantPlan, engine: Engine) -> dict[str, Any]:
+def predict_capacity(config: Any, plan: QuantPlan, engine: Settings) -> dict[str, Any]:
     """The block size and maximum concurrency that vLLM logs, for FP32, BF16 and packed states."""
     text, shape = config.get_text_config(decoder=True), plan.shape
-    if not can_share(shape.geometry, engine.tensor_parallel):
-        raise ValueError(f"{engine.tensor_parallel} processes cannot share {shape.geometry.key_heads} key heads.")
-    share = shape.share(engine.tensor_parallel).geometry
-    token_nbytes = attention_values(text, engine.tensor_parallel) * engine.dtype.itemsize
+    token_nbytes, share = engine.token_nbytes(text, shape), shape.share(engine.tensor_parallel).geometry
     convolution = convolution_values(text, shape, engine.tensor_parallel, engine.drafts) * engine.dtype.itemsize
     step = token_nbytes * (128 if engine.device == "cpu" or shape.model_type == "kimi_linear" else 16)
 
     def with_state(nbytes: int, more_pages: int) -> dict[str, Any]:
         page = round_up(convolution + nbytes, step)
         block = page // token_nbytes
-        group, pages = _pages_a_request(
-            (attention_layers(text, shape), math.ceil(engine.context / block)),
-            (len(shape.layers), 1 + engine.prefix_caching + more_pages),
-        )
-        concurrency = engine.pool_nbytes // (group * page) / pages
-        return {"block_size": block, "padding": page / (convolution + nbytes) - 1, "max_concurrency": concurrency}
+        layers, blocks = (attention_layers(text, shape), len(shape.layers)), engine.context / block
+        group, pages = _pages_a_request(layers, math.ceil(blocks), 1 + engine.prefix_caching + more_pages)
+        pool = engine.pool_nbytes // (group * page)
+        # An idle prefix keeps its whole blocks, and one state.
+        cached = pool // _pages_a_request(layers, int(blocks), 1)[1] if engine.prefix_caching and blocks >= 1 else 0
+        sizes = {"block_size": block, "padding": page / (convolution + nbytes) - 1, "per_request": pages * group * page}
+        return {**sizes, "max_concurrency": pool / pages, "cached_prefixes": cached}
 
     # A dense state takes a page for each draft, and in Mamba2 one for a checkpoint from the middle of a prompt.
     dense_pages = engine.drafts + (engine.prefix_caching and not share.erases)
     frame = Frame.of(plan, engine.tensor_parallel, engine.drafts)
-    beside_the_page = convolution + frame.end - frame.page_nbytes
-    pages = range(step, beside_the_page + MAX_BITS * share.values // 8 + 1, step)
-    budgets = [math.floor(800 * (page - beside_the_page) / share.values) / 100 for page in pages]
+    beside_the_page, unit = frame.end - frame.page_nbytes, ROW_NBYTES if engine.drafts else 16
+    pages = range(step, convolution + beside_the_page + MAX_BITS * share.values // 8 + 1, step)
+    rooms = ((page - convolution) // unit * unit - beside_the_page for page in pages)
+    budgets = [math.floor(800 * room / share.values) / 100 for room in rooms]
     return {
-        **engine._asdict(),
-        "dtype": str(engine.dtype).removeprefix("torch."),
+        **engine.report(),
         "fp32": with_state(4 * share.values, dense_pages),
         "bf16": with_state(2 * share.values, dense_pages),
         "packed": with_state(math.prod(frame.shape), 0),
         "budgets_without_padding": [bits for bits in budgets if bits >= MIN_BITS],
     }
+
+
+def fitted_plan(config: Any, statistics: Statistics, bits: float, window: int | None, engine: Settings) -> QuantPlan:
+    """A plan of equal layers that fills the block which `bits` would take. The bits that this adds cost no memory."""
+
+    def planned(budget: float) -> tuple[QuantPlan, dict[str, Any]]:
+        plan = statistics.plan(budget, window=window, equal_layers=True, tensor_parallel=engine.tensor_parallel)
+        return plan, predict_capacity(config, plan, engine)
+
+    asked, capacity = planned(bits)
+    filled, then = planned(min((x for x in capacity["budgets_without_padding"] if x >= bits), default=bits))
+    # More bits may bring wider updates, and so larger records for drafts.
+    return filled if then["packed"]["block_size"] <= capacity["packed"]["block_size"] else asked

@@ -77,7 +77,7 @@ class PackedMixin(MambaBase):
     def bind_kv_cache(self, kv_cache: Tensor) -> None:
         """Only `kv_cache` may refer to the pool, since vLLM frees a pool by resetting that."""
         super().bind_kv_cache(kv_cache)
-        self.packed.states.bind(self.layer_idx, self.kv_cache[1])
+        self.packed.bind(self)
         self._is_rehearsed = not self.packed.needs_rehearsal(self)
 
     def advance(self, inputs: Tensor, gate: Tensor, beta: Tensor, outputs: Tensor) -> bool:
@@ -118,7 +118,7 @@ class PackedMixin(MambaBase):
         """Compile and check every kernel that a step can take, in the first pass that vLLM makes as it starts."""
         self._is_rehearsed, states = True, self.packed.states
         states.end()
-        tokens = max(states.many_requests, 16)
+        tokens = max(states.many_requests, 17)
         like = [x.new_empty_strided((tokens, *x.shape[1:]), x.stride()).zero_() for x in tensors]
         for group in rehearsals(states.frame.drafts, states.many_requests, states.device):
             states.begin([(group, {self.layer_idx: self.kv_cache[1]})])

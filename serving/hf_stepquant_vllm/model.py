@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
+from vllm.logger import init_logger
 
 from hf_stepquant import QuantPlan
+from hf_stepquant.model.likeness import warning_about
 from hf_stepquant_engine import Frame, Group, States, states_for
 
 from .batch import groups_of
@@ -32,6 +34,13 @@ class PackedModel:
         self._layers[layer.layer_idx] = layer
         self._first, self._last = min(self._layers), max(self._layers)
         return self.states.tables_of(layer.layer_idx)
+
+    def bind(self, layer: Any) -> None:
+        """A layer has a new pool. The weights have been loaded by then."""
+        self.states.bind(layer.layer_idx, layer.kv_cache[1])
+        convolutions = ((f"layers.{index}.conv1d", each.conv1d) for index, each in self._layers.items())
+        if layer.layer_idx == self._first and not layer.tp_rank and (warning := warning_about(self.plan, convolutions)):
+            init_logger("vllm.stepquant").warning_once(warning)
 
     def needs_rehearsal(self, layer: Any) -> bool:
         """Layers take the same GPU kernels, but for those of a basis. The first of each kind compiles them."""

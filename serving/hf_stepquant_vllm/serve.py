@@ -20,6 +20,7 @@ def serve(model: str, arguments: Sequence[str], plan: str | None) -> None:
     if envs.VLLM_PLUGINS is not None and OPTION not in envs.VLLM_PLUGINS:
         raise ValueError(f"VLLM_PLUGINS leaves out {OPTION}, so the state would stay dense. Add it there.")
 
+    from pydantic import ValidationError
     from vllm.entrypoints.cli.main import main
     from vllm.entrypoints.cli.serve import ServeSubcommand
 
@@ -29,4 +30,7 @@ def serve(model: str, arguments: Sequence[str], plan: str | None) -> None:
 
     run_before(ServeSubcommand, "validate", add_option)
     sys.argv[1:] = ["serve", model, *arguments]
-    main()
+    try:
+        main()
+    except ValidationError as error:  # pydantic wraps a refusal in several lines of its own.
+        raise error.errors()[0].get("ctx", {}).get("error", error) from None

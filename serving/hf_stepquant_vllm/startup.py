@@ -8,10 +8,11 @@ from vllm.platforms import current_platform
 
 from hf_stepquant import QuantPlan
 from hf_stepquant.plan import StateShape
-from hf_stepquant_engine import Frame, cost_of, load_plan
-from hf_stepquant_engine.families import can_share, served_shape
+from hf_stepquant_engine import Frame, load_plan, publish
+from hf_stepquant_engine.families import served_shape
 
 from . import OPTION, option_of
+from .reporting import gain_of, waste_of
 
 logger = init_logger("vllm.stepquant")
 
@@ -28,7 +29,7 @@ def _refuse_options(config: Any, shape: StateShape) -> None:
         "--kv-transfer-config": config.kv_transfer_config is not None,
         "--kv-offloading-size": cache.kv_offloading_size is not None,
         f"--tensor-parallel-size {processes.tensor_parallel_size} for {shape.geometry.key_heads} key heads": (
-            not can_share(shape.geometry, processes.tensor_parallel_size)
+            not shape.can_share(processes.tensor_parallel_size)
         ),
         "drafts under VLLM_SSM_CONV_STATE_LAYOUT=DS": drafting is not None and is_conv_state_dim_first(),
         "a draft model that has a recurrent state": (
@@ -56,8 +57,15 @@ def _is_for_the_drafter(config: Any) -> bool:
 
 
 def check_once(config: Any) -> None:
-    """Fail before any worker starts, and say what the plan costs. vLLM derives more configs from the first."""
+    """Fail before any worker starts, and say what the plan wastes. vLLM derives more configs from the first."""
     model = config.model_config
     if model is None or getattr(model, "config_updated", False) or _is_for_the_drafter(config):
         return
-    logger.log(*cost_of(*load(config), config.parallel_config.tensor_parallel_size))
+    plan, frame = load(config)
+    publish(plan)
+    if warning := waste_of(config, plan, frame.page_nbytes):
+        logger.warning(warning)
+
+
+def announce(config: Any, kv_cache_config: Any) -> None:
+    logger.info(gain_of(config, load(config)[0], kv_cache_config))

@@ -85,7 +85,7 @@ def test_row_weights_are_the_error_that_reaches_the_groups_norm():
     mixer.time_step_limit = (0.0, float("inf"))
     trace_layers(model, state_shape(model.config), token_ids[0], (), traces.append)
     signs = torch.linalg.qr(torch.randn(8, 8)).Q * 8**0.5  # Orthogonal, which makes the estimate exact.
-    weight = row_weights(traces[:1], signs)[0, 1, 5]
+    weight = row_weights(traces[:1], signs, kept=signs.shape[1])[0, 1, 5]
 
     mixer.norm.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0].view(-1, 2, 2 * 48)[:, 0]))
     forward(model, token_ids, None)
@@ -104,6 +104,6 @@ def test_row_weights_are_the_error_that_reaches_the_groups_norm():
 @pytest.mark.parametrize(("name", "mib", "billions"), [("nano", 46, 31.6), ("super", 160, 120)])
 def test_nemotron_3_has_its_published_size(name, mib, billions):
     config = published_config(f"nemotron-3-{name}")
-    assert plan_memory(config, estimate_plan(config))["packed"]["state"] < mib * 2**20 / 5
+    assert plan_memory(config, estimate_plan(config), requests=1)["packed"]["state"] < mib * 2**20 / 5
     assert 4 * state_shape(config).values == mib * 2**20
     assert MetaModel(config, torch.bfloat16).parameters / 1e9 == pytest.approx(billions, rel=0.01)

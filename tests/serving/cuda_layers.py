@@ -24,7 +24,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.mamba import mamba_mixer2
 from vllm.model_executor.layers.mamba.gdn import kimi_gdn_linear_attn, qwen_gdn_linear_attn
-from vllm.model_executor.layers.mamba.ops import causal_conv1d, mamba_ssm, ssd_combined
+from vllm.model_executor.layers.mamba.ops import causal_conv1d, mamba_ssm, ssd_chunk_state, ssd_combined
 from vllm.platforms import current_platform
 from vllm.transformers_utils.configs.kimi_linear import KimiLinearConfig
 from vllm.utils.torch_utils import set_default_torch_dtype
@@ -46,12 +46,16 @@ CACHE_GROUPS = 3  # as in a model with three recurrent layers to each attention 
 def _as_on_cuda(stock):
     """On a CPU, the last lines of some modules replace their Triton functions."""
     spec = importlib.util.find_spec(stock.__name__)
-    with mock.patch.object(current_platform, "is_cpu", return_value=False):
+    with (
+        mock.patch.object(current_platform, "is_cpu", return_value=False),
+        mock.patch("vllm.triton_utils.HAS_TRITON", True),
+    ):
         spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     return module
 
 
 _CONVOLUTION, _SCAN, _STEP = map(_as_on_cuda, (causal_conv1d, ssd_combined, mamba_ssm))
+ssd_chunk_state.softplus = _STEP.softplus
 
 
 @contextlib.contextmanager
@@ -147,7 +151,7 @@ class Layers:
             max_seq_len=int(totals.max()),
             block_table_tensor=torch.tensor(slots, dtype=torch.int32).view(len(slots), -1),
             slot_mapping=torch.zeros(sum(lengths) + padding, dtype=torch.long),
-            is_prefilling=torch.tensor(seen) == 0,
+            is_prefilling=(torch.tensor(seen) == 0) & (torch.tensor(lengths) > 0),
         )
         spec = self.layers[0].get_kv_cache_spec(self.config)
         kind = Mamba2AttentionMetadataBuilder if hasattr(self.layers[0], "D") else GDNAttentionMetadataBuilder

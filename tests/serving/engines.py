@@ -8,7 +8,8 @@ from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
 
 import hf_stepquant as sq
-from hf_stepquant_vllm.capacity import Engine, predict_capacity
+from hf_stepquant_engine import Settings
+from hf_stepquant_vllm.capacity import predict_capacity
 
 from ..helpers import ASSETS
 
@@ -77,13 +78,14 @@ def mean_error(results, folder=ASSETS / "gdn"):
 def assert_capacity_is_as_predicted(llm, folder, state):
     core = llm.llm_engine.engine_core.engine_core
     config = core.vllm_config
-    settings = Engine(
+    settings = Settings(
         config.cache_config.kv_cache_memory_bytes,
         config.model_config.max_model_len,
         device="cpu",
         tensor_parallel=config.parallel_config.tensor_parallel_size,
         drafts=config.speculative_config.num_speculative_tokens if config.speculative_config else 0,
         prefix_caching=config.cache_config.enable_prefix_caching,
+        kv_cache_dtype=config.cache_config.cache_dtype,
     )
     predicted = predict_capacity(AutoConfig.from_pretrained(folder), sq.QuantPlan.from_pretrained(folder), settings)
     concurrency = get_max_concurrency_for_kv_cache_config(config, core.scheduler.kv_cache_config)

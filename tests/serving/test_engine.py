@@ -140,6 +140,7 @@ def test_an_fp8_attention_cache_costs_no_more_than_it_does_stock(models, monkeyp
         stock = mean_error(complete(llm, prompts(), 24))
     with engine(models["qwen3_5"], kv_cache_dtype="fp8") as llm:
         assert llm.llm_engine.vllm_config.cache_config.block_size > 512  # twice the tokens of a 16-bit block
+        assert_capacity_is_as_predicted(llm, models["qwen3_5"], "packed")
         assert mean_error(complete(llm, prompts(), 24)) < 1.25 * stock < 0.05
 
 

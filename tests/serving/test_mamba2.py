@@ -19,7 +19,9 @@ def root(tmp_path_factory):
 @pytest.fixture(scope="module", params=["nemotron_h", "granitemoehybrid"])
 def served(request, root):
     """The folder, and the error allowed: with so few tokens, half as much again as stock's."""
-    with engine(folder := str(root / request.param), stepquant=False, mamba_ssm_cache_dtype="float32") as llm:
+    # On the CPU, stock vLLM fails where a prompt passes the end of a block, and Granite's are short.
+    options = {"mamba_ssm_cache_dtype": "float32", "enable_prefix_caching": request.param == "nemotron_h"}
+    with engine(folder := str(root / request.param), stepquant=False, **options) as llm:
         assert_capacity_is_as_predicted(llm, folder, "fp32")
         return folder, 1.5 * mean_error(complete(llm, prompts(PROMPTS), 32), folder)
 

@@ -1,5 +1,6 @@
 import json
 import logging
+import shlex
 import shutil
 from argparse import Namespace
 
@@ -15,6 +16,7 @@ from hf_stepquant_engine.families import served_shape
 from hf_stepquant_vllm import startup
 
 from ..helpers import ASSETS, KIMI_48B, QWEN_27B, run_python
+from ..test_cli import invoke
 from .engines import DRAFTS, SETTINGS
 
 
@@ -46,21 +48,22 @@ print([name for name in sys.modules if name.startswith("hf_stepquant")])
     assert run_python("-c", code).stdout.splitlines()[-1] == "['hf_stepquant_vllm']"
 
 
-def test_one_line_says_what_a_plan_takes_or_wastes(models, said, tmp_path):
-    synthetic_statistics(shape_of(models["qwen3_5"]), "readout").plan(6).save_pretrained(tmp_path)
-    configure(models["qwen3_5"])
-    configure(models["qwen3_5"], str(tmp_path))
-    equal, uneven = said()
-    assert "at 5.99 bits a value" in equal
-    assert "wastes" in uneven
-    assert "--equal-layers" in uneven
+def test_a_wasteful_plan_brings_the_command_that_mends_it(models, said, tmp_path, monkeypatch):
+    statistics = synthetic_statistics(shape_of(models["qwen3_5"]), "readout")
+    statistics.plan(6).save_pretrained(tmp_path), statistics.save_pretrained(tmp_path)
+    assert configure(models["qwen3_5"], tmp_path).compute_hash()  # A Path is no JSON.
+    (warning,) = said()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("hf_stepquant_cli.loading.Source.load", None)
+    invoke(*shlex.split(warning.partition("run: hf-stepquant")[2]))
+    configure(models["qwen3_5"], "plan")
+    assert "wastes" in warning and said() == [warning]
 
 
-def test_a_plan_comes_from_the_hub(models, said, hub, tmp_path):
+def test_a_plan_comes_from_the_hub(models, hub, tmp_path):
     plan = synthetic_statistics(shape_of(models["qwen3_5"]), "readout").plan(4, equal_layers=True)
     hub.commit("user/plan", {"stepquant/plan.safetensors": plan.save_pretrained(tmp_path).read_bytes()})
-    configure(models["qwen3_5"], "user/plan")
-    assert "at 3.99 bits a value" in said()[0]
+    assert startup.load(configure(models["qwen3_5"], "user/plan"))[0] == plan
 
 
 def test_a_model_without_a_plan_gets_8_bit_codes_and_a_warning(models, said, tmp_path):

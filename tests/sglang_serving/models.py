@@ -71,6 +71,7 @@ def main(root):
     rewrite(root / "qwen3_5", with_mtp)
     rewrite(root / "kimi_linear", as_published_kimi)
     write_mamba2_models(root, 12)
+    rewrite(root / "nemotron_h", lambda config, _: config.update(mamba_n_groups=config["n_groups"]))
 
 
 if __name__ == "__main__":

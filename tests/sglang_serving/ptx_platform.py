@@ -53,6 +53,9 @@ def register():
     torch.Tensor.pin_memory = lambda tensor, *_: tensor
     convolution = importlib.import_module(OPS + "mamba.causal_conv1d_triton").CausalConv1dOp
     convolution.register_oot_forward(convolution, convolution.forward_triton, "native")
+    mixer = importlib.import_module("sglang.srt.layers.attention.mamba.mamba")  # It imports these only on a GPU.
+    for name in ("causal_conv1d_fn", "causal_conv1d_update"):
+        setattr(mixer, f"{name}_triton", getattr(importlib.import_module(OPS + "mamba.causal_conv1d_triton"), name))
     importlib.import_module(OPS + "mamba.mamba_state_scatter_triton")._num_sms = lambda index: 1
     for name in os.environ.get("STAND_INS", "").split():
         module, function = name.split(".")

@@ -62,7 +62,10 @@ def test_chunked_prompts_and_retracted_requests_on_slots_that_are_used_again(mod
 def test_a_narrow_plan_takes_the_bytes_of_its_layers_and_not_of_the_widest(models):
     plan = models / "qwen3_5" / "narrow"
     with engine(models / "qwen3_5", plan) as served:
-        line = re.search(r"at (\S+) bits a value: 24 slots of (\S+) MiB.* takes (\S+) MiB", served.log.read_text())
+        line = re.search(
+            r"at (\S+) bits a value: 24 slots of (\S+) MiB.*BF16 state it is \d+ slots of (\S+) MiB",
+            served.log.read_text(),
+        )
         assert_exact(converse(served), 0.02)  # 6 bits cost this model about 0.005.
     bits, packed, bf16 = map(float, line.groups())
     assert 5.9 < bits <= 6

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+import urllib.request
 from pathlib import Path
 
 import openai
@@ -18,7 +19,7 @@ from .engines import SETTINGS, environment, free_port, prompts, reference
 def server(models, tmp_path):
     port, log = free_port(), tmp_path / "log"
     command = [Path(sys.executable).with_name("hf-stepquant"), "serve", models / "qwen3_5", "--engine", "sglang"]
-    command += ["--plan", models / "qwen3_5" / "narrow", "--skip-server-warmup"]
+    command += ["--plan", models / "qwen3_5" / "narrow", "--skip-server-warmup", "--enable-metrics"]
     for name, value in {**SETTINGS, "host": "127.0.0.1", "port": port, "nccl_port": free_port()}.items():
         command += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
     with log.open("w") as file:
@@ -39,6 +40,8 @@ def server(models, tmp_path):
 def test_the_openai_client_completes_and_streams(server, models):
     url, log = server
     assert "STEPQuant packs the recurrent state at 6.00 bits" in log.read_text()
+    with urllib.request.urlopen(f"{url}/metrics") as page:
+        assert b"\nhf_stepquant_state_bytes 147" in page.read()
     client, (prompt,) = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0), prompts(40)
     request = {"model": "default", "prompt": prompt, "temperature": 0, "max_tokens": 16}
     (whole,) = client.completions.create(**request, logprobs=1).choices

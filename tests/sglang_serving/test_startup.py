@@ -13,6 +13,7 @@ from hf_stepquant_sglang import startup
 from measure_sglang import capacity, write_model
 
 from ..helpers import QWEN_27B, run_python
+from ..test_cli import report
 from .engines import DRAFTS, Stopped, engine
 
 REFUSED = {
@@ -74,12 +75,6 @@ def test_the_engine_stops_at_a_refusal(models, options, message):
         pass
 
 
-def test_the_engine_stops_at_a_plan_for_another_model(models, tmp_path):
-    synthetic_statistics(QWEN_27B, "readout").plan(6).save_pretrained(tmp_path)
-    with pytest.raises(Stopped, match="This plan is for another geometry"), engine(models / "qwen3_5", tmp_path):
-        pass
-
-
 def test_another_version_or_a_missing_hook_is_not_an_exception_that_sglang_would_only_log(monkeypatch):
     monkeypatch.setenv("HF_STEPQUANT", "1")
     monkeypatch.delattr(sglang.srt.server_args.ServerArgs, "check_server_args")
@@ -97,9 +92,23 @@ def test_serve_refuses_to_start_without_its_plugin(models):
     assert "Error: SGLANG_PLUGINS leaves out stepquant" in result.stderr
 
 
+def test_a_plan_that_cannot_be_served_is_one_plain_line(models, tmp_path):
+    synthetic_statistics(QWEN_27B, "readout").plan(6).save_pretrained(tmp_path)
+    command = [Path(sys.executable).with_name("hf-stepquant"), "serve", models / "qwen3_5", "--engine", "sglang"]
+    command += ["--plan", tmp_path, "--device", "cpu", "--attention-backend", "torch_native", "--host", "127.0.0.1"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert result.stderr.splitlines()[-1].startswith("Error: This plan is for another geometry")
+
+
 def test_the_default_split_gives_more_slots_and_more_tokens_than_a_bf16_state_gets(tmp_path):
     write_model(tmp_path)
     packed, bf16 = (capacity(tmp_path, state, gib=2, context=32768) for state in ("packed", "bfloat16"))
     assert packed["slots"] > 1.35 * bf16["slots"]
     assert packed["tokens"] > 1.35 * bf16["tokens"]
-    assert f"SGLang would make {bf16['slots']}." in packed["line"]
+    assert f"With a BF16 state it is {bf16['slots']} slots" in packed["line"]
+    predicted = report("inspect", "qwen3.8-27b", "--engine", "sglang", "--pool-gib", 2, "--context", 32768)["sglang"]
+    for state, logged in (("packed", packed), ("bf16", bf16)):
+        assert (predicted[state]["slots"], predicted[state]["tokens"]) == pytest.approx(
+            (logged["slots"], logged["tokens"]), rel=2e-3
+        )

@@ -1,0 +1,1 @@
+"""What the commands need to know of the servers that they plan for or start."""

@@ -1,0 +1,78 @@
+"""How `inspect` ends: what fits in the engine, whether packing is worth it, and the commands to run."""
+
+import shlex
+
+from rich.console import Console
+
+from ..reporting import Report, size, table
+from .target import NAMES, Target
+
+_LEAST_GAIN = 1.1
+_STATES = {"fp32": "FP32", "bf16": "BF16", "packed": "Packed"}
+_COLUMNS = {
+    "vllm": {
+        "block_size": ("Block size", ","),
+        "padding": ("Padding", ".0%"),
+        "max_concurrency": ("Maximum concurrency", ",.2f"),
+        "cached_prefixes": ("Cached prefixes", ","),
+    },
+    "sglang": {
+        "slots": ("Slots", ","),
+        "tokens": ("Tokens", ","),
+        "running": ("Running", ","),
+        "cached_prefixes": ("Cached prefixes", ","),
+        "max_concurrency": ("Running at the best ratio", ",.1f"),
+    },
+}
+
+
+def judge(report: Report, target: Target, model: str, plan: str | None, calibrate: list[str] | None) -> Report:
+    """`calibrate` has the options for the plan that was judged, if that has yet to be made."""
+    capacity, memory = report.get(str(target.engine)), report["memory"]
+    sides, count = (memory, "requests_that_fit_one_prefill") if capacity is None else (capacity, "max_concurrency")
+    packed, bf16 = sides["packed"][count], sides["bf16"][count]
+    place = "transformers" if capacity is None else NAMES[str(target.engine)]
+    fitting = (
+        f"{place} fits {int(packed):,} requests of {memory['context']:,} tokens, and {int(bf16):,} with a BF16 state"
+    )
+    gain = packed / bf16 if bf16 else None
+    if packed < 1:
+        text = f"No request of {memory['context']:,} tokens fits. Quantise the weights, or take more memory."
+    elif gain is not None and gain < _LEAST_GAIN:
+        text = f"Packing gains under a tenth here: {fitting}. A BF16 state will do."
+    else:
+        text = f"With a packed state {fitting}" + ("." if gain is None else f": {gain:.2f}× as many.")
+    commands, plan = [], plan if calibrate is None else "plan"
+    if calibrate is not None:
+        options = [
+            *calibrate,
+            *([] if capacity is None or "paper" in calibrate else target.options()),
+            "--output",
+            "plan",
+        ]
+        commands.append(shlex.join(["hf-stepquant", "calibrate", model, *options]))
+    if capacity is None:
+        commands.append(shlex.join(["hf-stepquant", "generate", model, "Hello", *(["--plan", plan] if plan else [])]))
+    else:
+        commands.append(target.serve_command(model, plan, capacity))
+    return {"gain": gain, "text": text, "commands": commands if packed >= 1 else []}
+
+
+def show_verdict(console: Console, report: Report) -> None:
+    for engine, columns in _COLUMNS.items():
+        if (capacity := report[engine]) is None:
+            continue
+        rows = (
+            [label, *(format(capacity[state][name], style) for name, (_, style) in columns.items())]
+            for state, label in _STATES.items()
+        )
+        title = f"{NAMES[engine]} on {capacity['device']}, with a pool of {size(capacity['pool_nbytes'])}"
+        caption = (
+            f"It loads {size(capacity['weights_nbytes'])} of weights, and keeps about "
+            f"{size(capacity['reserve_nbytes'])} of each card in reserve. --pool-gib sets the pool exactly."
+        )
+        console.print("", table(title, ("State", *(heading for heading, _ in columns.values())), rows, caption))
+    if report["verdict"] is not None:
+        console.print(f"\n{report['verdict']['text']}", style="bold")
+        for command in report["verdict"]["commands"]:
+            console.print(f"  {command}", soft_wrap=True)
