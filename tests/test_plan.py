@@ -182,3 +182,10 @@ def test_the_width_of_updates_is_part_of_the_digest():
     shape, bits = StateShape("test", (0,), kernels.Geometry("gdn", 1, 1, 8, 8)), torch.full((1, 1, 8), 4)
     plans = [sq.QuantPlan.build(shape, bits, method="readout", window=4, update_bits=width) for width in (8, 16)]
     assert plans[0].digest != plans[1].digest
+
+
+def test_format_version_3_opens_whole_and_older_files_round_as_they_did():
+    plan = sq.QuantPlan.from_pretrained(FIXTURES / "plan-v3.safetensors")
+    assert plan.keeps_length and plan.digest[:16] == "34f76f415fe20241"
+    assert not sq.QuantPlan.from_pretrained(PLAN_2).keeps_length
+    assert not sq.Statistics.from_pretrained(FIXTURES / "statistics-v2.safetensors").plan(6).keeps_length

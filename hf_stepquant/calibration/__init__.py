@@ -10,7 +10,7 @@ from ..model.families import state_shape
 from ..plan import QuantPlan
 from . import paper, readout
 from .passes.prefill import Prefills
-from .statistics import Statistics, budgeted_part, check_budget, pivot_count
+from .statistics import Statistics, budgeted_part, check_budget, pivot_count, rounding_settings
 
 __all__ = ["Statistics", "calibrate", "collect_statistics"]
 
@@ -97,4 +97,4 @@ def collect_statistics(
         settings[likeness.FIELD] = signs
     if name := model.name_or_path:  # Cards are published, so a folder's path is left out.
         settings["base_model"] = Path(name).resolve().name if Path(name).is_dir() else name
-    return Statistics(shape, method, {**settings, "pivots": pivots}, **measured)
+    return Statistics(shape, method, {**settings, **rounding_settings(shape, method), "pivots": pivots}, **measured)

@@ -83,6 +83,7 @@ class Statistics:
             method=self.method,
             window=window,
             update_bits=update_bits,
+            keeps_length=settings.pop("keeps_length", False),  # Older statistics give the plans that they always did.
             basis=self.basis,
             calibration=settings,
             profile=profile,
@@ -127,6 +128,11 @@ class Statistics:
         return cls(
             shape, metadata["method"], settings, **tensors, widths=tuple(map(int, widths)), basis=basis, density=density
         )
+
+
+def rounding_settings(shape: StateShape, method: str) -> dict[str, bool]:
+    """KDA does not keep a row's length: it flushes most often, so that would cost it the most time."""
+    return {"keeps_length": True} if method == "readout" and not shape.geometry.row_gate else {}
 
 
 def pivot_count(shape: StateShape, method: str, pivots: int | None) -> int:

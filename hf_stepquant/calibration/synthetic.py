@@ -7,7 +7,7 @@ from hf_stepquant_kernels import WIDTHS
 
 from ..plan import StateShape
 from .paper import HORIZON
-from .statistics import Statistics, pivot_count
+from .statistics import Statistics, pivot_count, rounding_settings
 from .widths import READOUT_WIDTHS
 
 
@@ -23,7 +23,7 @@ def synthetic_statistics(shape: StateShape, method: str, seed: int = 0, basis: b
     pivots, pivot_rows = pivot_count(shape, method, None), torch.zeros(shape.row_shape, dtype=torch.bool)
     if shape.geometry.row_gate:
         pivot_rows.view(-1)[(2 * by_head + by_row).flatten().topk(pivots).indices] = True
-    settings = {"data": "synthetic", "seed": seed, "pivots": pivots}
+    settings = {"data": "synthetic", "seed": seed, "pivots": pivots, **rounding_settings(shape, method)}
     bases = {}
     if basis and method == "readout" and not shape.geometry.row_gate:
         key_dim = shape.geometry.key_dim

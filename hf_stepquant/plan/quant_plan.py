@@ -21,7 +21,7 @@ from .hub import push_plan
 from .shape import StateShape
 from .tensor_file import TensorFile
 
-PLAN_FILE = TensorFile("plan", version=2, summed_from=2)
+PLAN_FILE = TensorFile("plan", version=3, summed_from=2)
 _CPU = torch.device("cpu")
 
 
@@ -81,6 +81,7 @@ class QuantPlan:
         method: str,
         window: int = 1,
         update_bits: int = 8,
+        keeps_length: bool = False,
         basis: Mapping[int, Tensor] | None = None,
         calibration: Mapping[str, Any] | None = None,
         profile: Tensor | None = None,
@@ -88,6 +89,7 @@ class QuantPlan:
         """A plan from `[recurrent layers, value heads, key dim]` widths and impacts, and the bases of some layers."""
         bases = {index: matrices.half() for index, matrices in (basis or {}).items()}  # As a file holds them.
         options: dict[str, Any] = {"method": method, "window": window, "update_bits": update_bits}
+        options["keeps_length"] = keeps_length
         impacts = [None] * len(bits) if impact is None else impact
         layouts = {
             index: build_layout(shape.geometry, layer_bits, layer_impact, **options, basis=bases.get(index))
@@ -132,6 +134,11 @@ class QuantPlan:
         return 8 * self._layouts[self.shape.layers[0]].spec.update_nbytes
 
     @property
+    def keeps_length(self) -> bool:
+        """Whether a rounded row is as long as the true one, so that old contents do not fade."""
+        return self._layouts[self.shape.layers[0]].spec.keeps_length
+
+    @property
     def bits_per_value(self) -> float:
         return 8 * self.nbytes_per_request / self.shape.values
 
@@ -143,6 +150,8 @@ class QuantPlan:
         digest = hashlib.sha256(repr((self.shape.model_type, geometry.gate, self.method, self.window, sizes)).encode())
         if self.update_bits != 8 or self.shared_nbytes:
             digest.update(repr((self.update_bits, list(self._tensors()))).encode())
+        if self.keeps_length:
+            digest.update(b"keeps_length")
         for tensor in self._tensors().values():
             digest.update(tensor.numpy().tobytes())
         return digest.hexdigest()
@@ -157,7 +166,13 @@ class QuantPlan:
                 first = part * self.shape.geometry.key_heads // parts
                 basis = None if layout.basis is None else layout.basis[:, first : first + geometry.key_heads].clone()
                 layout = build_layout(
-                    geometry, bits, impact, method=self.method, window=self.window, update_bits=self.update_bits
+                    geometry,
+                    bits,
+                    impact,
+                    method=self.method,
+                    window=self.window,
+                    update_bits=self.update_bits,
+                    keeps_length=self.keeps_length,
                 )._replace(basis=basis)
             self._on_device[layer_idx, device, share] = layout.to(device)
         return self._on_device[layer_idx, device, share]
@@ -176,6 +191,7 @@ class QuantPlan:
         settings = {"method": self.method, "window": str(self.window), "calibration": self._calibration}
         with_basis = [index for index, layout in self._layouts.items() if layout.basis is not None]
         settings |= {"update_bits": str(self.update_bits), "basis_layers": json.dumps(with_basis)}
+        settings["keeps_length"] = json.dumps(self.keeps_length)
         if self.profile is not None:
             tensors["profile"], settings["has_profile"] = self.profile.float().contiguous(), "true"
         return PLAN_FILE.write(
@@ -230,6 +246,7 @@ class QuantPlan:
             method=metadata["method"],
             window=int(metadata["window"]),
             update_bits=int(metadata.get("update_bits", 8)),
+            keeps_length=json.loads(metadata.get("keeps_length", "false")),
             basis=read_bases(get_tensor, metadata, shape),
             calibration=json.loads(metadata["calibration"]),
             profile=get_tensor("profile") if "has_profile" in metadata else None,

@@ -176,6 +176,7 @@ def build_layout(
     window: int = 1,
     update_bits: int = 8,
     basis: Tensor | None = None,
+    keeps_length: bool = False,
 ) -> Layout:
     """Derive a layer's layout from its `[Hv, K]` row widths and impacts. The tables are on the CPU.
 
@@ -187,6 +188,8 @@ def build_layout(
         raise ValueError(f"a pending update has {' or '.join(map(str, UPDATE_BITS))} bits, not {update_bits!r}")
     if basis is not None and (geometry.row_gate or method != "readout"):
         raise ValueError("only the readout method takes a basis, and not for KDA")
+    if type(keeps_length) is not bool or (keeps_length and method != "readout"):
+        raise ValueError("keeps_length is true or false, and true only for the readout method")
     bits = bits.to("cpu", torch.int64)
 
     groups = (bits != PIVOT).any(1).long()
@@ -212,6 +215,7 @@ def build_layout(
         has_groups=bool((groups > 1).any()),
         page_nbytes=round_up(first_head + int(sizes.sum()), 4),
         update_nbytes=update_bits // 8,
+        keeps_length=keeps_length,
     )
     table = torch.zeros(PIVOT + 1, 3, dtype=torch.float32, device="cpu")
     for width in widths_of(method):

@@ -38,6 +38,8 @@ class Spec:
         has_pivots, has_wide_rows, has_groups: Whether any row is in FP16, any has a code of more than a byte, and any
             head has a row scale for every 32 columns. A kernel leaves out the code for what is absent.
         update_nbytes: Of each value of a pending update: 1 for int8, or 2 for FP16.
+        keeps_length: Whether the readout method scales a rounded row to the true one's length. Otherwise it takes the
+            nearest multiple, which is a little shorter, so that old contents fade at every flush.
         text: The other fields as JSON, which is how they pass through an operator's schema.
     """
 
@@ -49,6 +51,7 @@ class Spec:
     has_groups: bool
     page_nbytes: int
     update_nbytes: int = 1
+    keeps_length: bool = False
     text: str = dataclasses.field(default="", init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:

@@ -61,7 +61,7 @@ def with_methods(items: Iterable[Any]) -> Iterable[tuple[Any, str]]:
 def layout_for(geometry: Geometry, method: str, window: int = 3) -> Layout:
     """With every width, and a key basis where a calibrated plan would have one."""
     basis = random_basis(geometry) if method == "readout" and not geometry.row_gate else None
-    return make_layout(geometry, method, window, basis=basis)
+    return make_layout(geometry, method, window, basis=basis, keeps_length=basis is not None)
 
 
 def cases(batch: int) -> Iterator[tuple[str, Layout, torch.Tensor, list[Token]]]:

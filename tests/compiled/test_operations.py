@@ -18,16 +18,27 @@ from hf_stepquant_kernels.selftest import (
 )
 from hf_stepquant_kernels.triton import backlog
 
+CALIBRATED = {"basis": True, "keeps_length": True}
 FORMATS = {
-    "qwen": (Geometry("gdn", 6, 2, 128, 128), "readout", {"window": 8, "basis": True}, torch.bfloat16),
+    "qwen": (Geometry("gdn", 6, 2, 128, 128), "readout", {"window": 8, **CALIBRATED}, torch.bfloat16),
     "kimi": (Geometry("kda", 2, 2, 128, 128), "readout", {"window": 4, "widths": WIDTHS}, torch.bfloat16),
-    "nemotron": (Geometry("mamba2", 4, 1, 128, 64), "readout", {"window": 4, "basis": True}, torch.bfloat16),
+    "nemotron": (Geometry("mamba2", 4, 1, 128, 64), "readout", {"window": 4, **CALIBRATED}, torch.bfloat16),
     "paper, grouped scales": (Geometry("gdn", 5, 1, 32, 128), "paper", {}, torch.float16),
     "paper, small": (Geometry("kda", 2, 2, 12, 20), "paper", {}, torch.float32),
     "odd": (Geometry("gdn", 2, 1, 33, 70), "readout", {"window": 2, "update_bits": 16, "basis": True}, torch.float32),
-    "olmo": (Geometry("gdn", 1, 1, 96, 192), "readout", {"window": 9, "widths": WIDTHS}, torch.float32),
+    "olmo": (
+        Geometry("gdn", 1, 1, 96, 192),
+        "readout",
+        {"window": 9, "widths": WIDTHS},
+        torch.float32,
+    ),
     "longest window": (Geometry("kda", 1, 1, 40, 64), "readout", {"window": 32, "update_bits": 16}, torch.float32),
-    "largest, no window": (Geometry("gdn", 1, 1, 256, 256), "readout", {"window": 1}, torch.float32),
+    "largest, no window": (
+        Geometry("gdn", 1, 1, 256, 256),
+        "readout",
+        {"window": 1, "keeps_length": True},
+        torch.float32,
+    ),
 }
 
 

@@ -49,6 +49,8 @@ def test_six_bits_lose_under_one_point_of_recall_and_two_lose_many(recaller):
     for bits, (least, most) in {6: (-0.01, 0.01), 2: (0.1, 1)}.items():
         fp32, ours = evaluate_recall(model, plan=statistics.plan(bits), baselines=False, batch_size=8)["states"]
         assert least < fp32["recall"] - ours["recall"] < most
+    _, ours = evaluate_recall(model, plan=statistics.plan(4), baselines=False, batch_size=8)["states"]
+    assert ours["by_distance"][-1] > 0.85  # Rows that shrink at each flush leave 75% of the oldest pairs.
 
 
 @pytest.mark.parametrize(("name", "fails"), [("recall", False), ("gdn", True)])

@@ -108,7 +108,7 @@ def test_updates_that_wait_in_fp16(backend, gate, sizes):
 def test_the_cpu_changes_the_basis_of_keys_as_torch_does(key_dim, tokens, repeats, dtype, normalize):
     geometry = Geometry("gdn", 6, 3, key_dim, 128)
     layout = make_layout(geometry, "readout", basis=random_basis(geometry))
-    query, key = (key_dim**-0.5 * torch.randn(tokens, 2, 3 * repeats, key_dim)).unbind(1)
+    query, key = (key_dim**-0.5 * torch.randn(tokens, 2, 3, key_dim)).repeat_interleave(repeats, 2).unbind(1)
     token = make_token(geometry, tokens)._replace(query=query, key=key.to(dtype))  # The output takes the query's dtype.
     pages = kernels.pack(make_state(geometry, 1), layout, "reference")
     outputs = (
@@ -251,4 +251,26 @@ def test_the_bf16_baseline_rounds_only_its_new_state(backend, gate):
     # The CPU rounds to the nearest, and Triton's interpreter truncates.
     torch.testing.assert_close(
         state.cpu().float(), expected_state, rtol=2**-8 if backend == "cpu" else 2**-7, atol=1e-6
+    )
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize(("keeps_length", "least", "most"), [(True, 0.999, 1.001), (False, 0.85, 0.97)])
+def test_a_rounded_row_keeps_its_length_only_if_the_plan_says_so(backend, keeps_length, least, most):
+    geometry, state = Geometry("gdn", 1, 1, 16, 128), torch.randn(1, 1, 16, 128)
+    layout = make_layout(geometry, "readout", widths=[2], keeps_length=keeps_length)
+    ratios = kernels.unpack(kernels.pack(state, layout, backend), layout, backend).norm(dim=-1) / state.norm(dim=-1)
+    assert least < ratios.min() and ratios.max() < most
+
+
+@pytest.mark.parametrize("backend", ["cpu", TRITON])
+@pytest.mark.parametrize(("window", "size"), [(1, 1), (3, 1), (3, 0), (3, 1e-6), (3, 1e4)])
+def test_rows_that_keep_their_length_follow_the_reference_with_updates_of_any_size(backend, window, size):
+    geometry = Geometry("gdn", 2, 1, 32, 64)
+    layout = make_layout(geometry, "readout", window, keeps_length=True)
+    check(
+        backend,
+        geometry,
+        layout,
+        change=lambda token: token._replace(beta=token.beta * min(size, 1), value=token.value * max(size, 1)),
     )

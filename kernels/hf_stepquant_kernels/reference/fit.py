@@ -150,6 +150,10 @@ def _fit_readout(state: Tensor, layout: Layout, history: History | None) -> Fit:
 
     codes = _nearest_codes(state, step, column_scale, layout)
     basis = column_scale * _levels(codes, layout)
-    projection = (state * basis).sum(-1, keepdim=True) * inverse(basis.square().sum(-1, keepdim=True))
-    row_scale = projection + 0 * projection if layout.spec.fp32_scales else to_half(projection / decay)
+    norm = inverse(basis.square().sum(-1, keepdim=True))
+    if layout.spec.keeps_length:
+        scale = state.norm(dim=-1, keepdim=True) * norm.sqrt()
+    else:
+        scale = (state * basis).sum(-1, keepdim=True) * norm
+    row_scale = scale + 0 * scale if layout.spec.fp32_scales else to_half(scale / decay)
     return Fit(codes, row_scale, column_scale, decay)

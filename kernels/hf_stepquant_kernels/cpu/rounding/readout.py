@@ -33,6 +33,7 @@ from ..simd.vectors import (
     maximum,
     merged,
     minimum,
+    root,
     scalar_inverse,
     splat,
     store,
@@ -117,7 +118,7 @@ def _fit_columns(how: Pass, kept: int, energy: float, work: Work) -> None:
 
 @inlined
 def _round_row(width: int, clamp: bool, how: Pass, position: int, values: Pointer, gain: float, work: Work) -> None:
-    """Store a row's codes, and in `work.factors` its two sums for the projection."""
+    """Store a row's codes, and in `work.factors` the two sums that give its scale."""
     base, half, overlap, norm = code_base(width), float32(1 << (width - 1)), splat(-0.0), splat(-0.0)
     for column in range(0, how.sizes.value_dim, LANES):
         x = load(values, column)
@@ -126,8 +127,13 @@ def _round_row(width: int, clamp: bool, how: Pass, position: int, values: Pointe
             raised = minimum(maximum(raised, base), base + half + half - float32(1))
         place = position * padded_bit_nbytes(how.sizes) + (column >> 3)
         level = store_codes(how.origins, place, width, raised) - (base + half - float32(0.5))
-        weighted = level * load(row(work.spare, _SQUARES), column)
-        overlap, norm = add_folded(overlap, weighted, x), add_folded(norm, weighted, level)
+        squares = load(row(work.spare, _SQUARES), column)
+        weighted = level * squares
+        if how.sizes.keeps_length:
+            overlap = add_folded(overlap, x * gain * squares, x * gain)
+        else:
+            overlap = add_folded(overlap, weighted, x)
+        norm = add_folded(norm, weighted, level)
     i = how.order[position]
     work.factors[i], row(work.factors, 1)[i] = total(overlap), total(norm)
 
@@ -154,7 +160,7 @@ def _round_run(width: int, how: Pass, first: int, end: int, spacing: float, reac
             step = (
                 work.row_scale[i] if how.quiet and row(work.spare, _MARGIN)[i] > 0 else factor * largest(peak) / reach
             )
-            gains[position] = factor * scalar_inverse(step * spacing)
+            gains[position], work.row_scale[i] = factor * scalar_inverse(step * spacing), step
         # Unless the fit clips, or keeps an old step, no value passes the top level.
         if how.quiet or reach > spacing * (1 << (width - 1)):
             for position in range(start, min(start + BATCH, end)):
@@ -194,12 +200,12 @@ def _round(sizes: Sizes, head: Head, how: Pass, work: Work) -> None:
         carried = if_above(carried, CARRY_ABOVE, carried, 1) if how.quiet and sizes.max_pending else splat(1)
         store(work.carried, start, carried)
         spacing = load_as(spacings + 4 * start, FP32, key_dim - start)
-        projection = (
-            load(work.factors, start)
-            * load(work.row_factor, start)
-            * inverse(load(row(work.factors, 1), start) * spacing)
-        )
-        row_scale = projection + 0 * projection if sizes.fp32_scales else to_half(projection / carried)
+        overlap, norm = load(work.factors, start), load(row(work.factors, 1), start)
+        if sizes.keeps_length:
+            scale = root(overlap * inverse(norm)) * load(work.row_scale, start)
+        else:
+            scale = overlap * load(work.row_factor, start) * inverse(norm * spacing)
+        row_scale = scale + 0 * scale if sizes.fp32_scales else to_half(scale / carried)
         store(work.row_scale, start, if_above(spacing, 0, row_scale, 0))
     if sizes.max_pending:
         ints_at(head.counter)[0] = 0

@@ -32,6 +32,7 @@ class Sizes(NamedTuple):
     rotated: int
     fp32_scales: int
     update_nbytes: int
+    keeps_length: int
 
 
 class Tables(NamedTuple):
@@ -112,6 +113,7 @@ def sizes_of(spec: Spec) -> Sizes:
         rotated=spec.rotated,
         fp32_scales=spec.fp32_scales,
         update_nbytes=spec.update_nbytes,
+        keeps_length=spec.keeps_length,
     )
 
 

@@ -114,27 +114,32 @@ def _left_in_page(b_decay: tl.tensor, quiet: tl.tensor) -> tl.tensor:
 @triton.jit
 def _round(
     b_x: tl.tensor,
-    b_squares: tl.tensor,
+    b_weights: tl.tensor,
     b_gain: tl.tensor,
     b_top: tl.tensor,
     b_overlap: tl.tensor,
     b_norm: tl.tensor,
     FIRST: tl.constexpr,
+    F: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The codes plus `rounders` of each block's columns from `FIRST` on, and both sums of the projection with their
+    """The codes plus `rounders` of each block's columns from `FIRST` on, and both sums for the row scale with their
     terms added. It goes a few columns at a time, which keeps few registers in use."""
     if b_x.shape[2] == b_norm.shape[2]:
         b_rounder = rounders(tl.arange(0, b_x.shape[2]) + FIRST)
         b_raised = tl.minimum(tl.maximum(b_x * b_gain + 0.5, 0.0), 1.0) * b_top + b_rounder
         b_levels = b_raised - b_rounder - 0.5 * b_top
-        b_weighted = b_levels * b_squares
-        return b_raised, b_overlap + b_weighted * b_x, b_norm + b_weighted * b_levels
+        b_weighted = b_levels * b_weights
+        if F.KEEPS_LENGTH:
+            b_true = b_x * b_weights
+            return b_raised, b_overlap + b_true * b_true, b_norm + b_weighted * b_weighted
+        else:
+            return b_raised, b_overlap + b_weighted * b_x, b_norm + b_weighted * b_levels
     else:
         b_first, b_second = halves(b_x)
-        b_first_squares, b_second_squares = halves(b_squares)
+        b_first_weights, b_second_weights = halves(b_weights)
         MIDDLE: tl.constexpr = FIRST + b_x.shape[2] // 2
-        b_low, b_overlap, b_norm = _round(b_first, b_first_squares, b_gain, b_top, b_overlap, b_norm, FIRST)
-        b_high, b_overlap, b_norm = _round(b_second, b_second_squares, b_gain, b_top, b_overlap, b_norm, MIDDLE)
+        b_low, b_overlap, b_norm = _round(b_first, b_first_weights, b_gain, b_top, b_overlap, b_norm, FIRST, F)
+        b_high, b_overlap, b_norm = _round(b_second, b_second_weights, b_gain, b_top, b_overlap, b_norm, MIDDLE, F)
         return concatenate(b_low, b_high), b_overlap, b_norm
 
 
@@ -163,13 +168,18 @@ def _round_rows(
             b_peak = tl.where(b_old < 0, b_old * b_decay * b_reach * -inverse(source.unit), b_peak)
             if F.CARRIES:
                 b_left = _left_in_page(b_decay, quiet)
-        b_squares = load_floats(head.scales + columns(F), columns(F) < F.V)  # There are no registers to keep them in.
-        b_squares *= b_squares
+        b_weights = load_floats(head.scales + columns(F), columns(F) < F.V)  # There are no registers to keep them in.
+        # The unit may be so small that its square would leave FP32's range, so each sum takes half of it.
+        b_weights *= tl.sqrt(source.unit) if F.KEEPS_LENGTH else b_weights
         tl.debug_barrier()  # Every thread has read these rows before any overwrites them.
         b_nothing = tl.full((F.ROWS, F.BLOCKS, 4), -0.0, tl.float32)
         b_gain = b_reach * inverse(b_peak * b_spacing * b_top)
-        b_raised, b_overlap, b_norm = _round(b_state, b_squares, b_gain, b_top, b_nothing, b_nothing, 0)
-        b_scale = sum_rows(b_overlap) * source.unit * inverse(sum_rows(b_norm) * b_spacing * b_left)
+        b_raised, b_overlap, b_norm = _round(b_state, b_weights, b_gain, b_top, b_nothing, b_nothing, 0, F)
+        if F.KEEPS_LENGTH:
+            b_ratio = sum_rows(b_overlap) * source.unit * inverse(sum_rows(b_norm) * inverse(source.unit))
+            b_scale = tl.sqrt(b_ratio) * inverse(b_spacing * b_left)
+        else:
+            b_scale = sum_rows(b_overlap) * source.unit * inverse(sum_rows(b_norm) * b_spacing * b_left)
         store_codes(head, rows, b_raised, F)
         p_row_scale, m_row_scale = row_scale_pointers(head, rows, F)
         tl.store(p_row_scale, b_scale + 0.0 * b_scale if F.FP32_SCALES else to_half(b_scale), mask=m_row_scale)

@@ -44,6 +44,7 @@ class Format:
     FP32_SCALES: bool
     CARRIES: bool
     HALF_UPDATES: bool
+    KEEPS_LENGTH: bool
     WINDOW: WindowOffsets
     RECORD: RecordOffsets
     BK: int
@@ -105,6 +106,7 @@ def format_of(spec: Spec, is_aligned: bool, packing: bool = False) -> Format:
         FP32_SCALES=spec.fp32_scales,
         CARRIES=spec.carries_decay,
         HALF_UPDATES=spec.update_nbytes == 2,
+        KEEPS_LENGTH=spec.keeps_length,
         WINDOW=spec.window_offsets,
         RECORD=spec.record_offsets,
         BK=max(triton.next_power_of_2(geometry.key_dim), 32),
