@@ -80,7 +80,11 @@ def test_distortion_is_the_mean_error_of_the_fit_with_pivot_rows_left_out(model,
         bits = torch.where(statistics.pivot_rows[0], PIVOT, width)
         stored = round_trip(states, build_layout(geometry, bits, statistics.impact[0], method=method))
         expected = (stored - states).square().mean((0, 3)).double()
-        torch.testing.assert_close(statistics.distortion[0, ..., position], expected, rtol=1e-3, atol=0)
+        measured = statistics.distortion[0, ..., position]
+        if method == "paper" or width == 0:
+            torch.testing.assert_close(measured, expected, rtol=1e-3, atol=0)
+        else:  # The readout method estimates one share of the energy for a whole head, from two of the states.
+            torch.testing.assert_close(measured.sum(-1), expected.sum(-1), rtol=0.25, atol=0)
 
 
 def test_kdas_pivots_are_the_rows_that_gain_most_from_fp16():
@@ -134,19 +138,20 @@ def test_the_same_seed_gives_the_same_plan_and_leaves_the_model_alone(model, met
 @both_methods
 def test_calibration_reads_whole_samples_and_keeps_no_state(model, method, capsys):
     lengths, states, most_alive = [], [], 0
+    add = (kind := prefill.RowErrors if method == "paper" else prefill.ReadoutErrors).add
 
-    def watching(state, layout):
+    def watching(errors, trace):
         nonlocal most_alive
-        states.append(weakref.ref(state))
+        states.extend(map(weakref.ref, trace.states))
         most_alive = max(most_alive, len({id(ref()) for ref in states if ref() is not None}))
-        return round_trip(state, layout)
+        return add(errors, trace)
 
     model.model.embed_tokens.register_forward_hook(lambda _, inputs, __: lengths.append(inputs[0].shape[1]))
     gc.collect()
-    with mock.patch.object(prefill, "round_trip", watching):
-        statistics = sq.collect_statistics(model, random_ids(32, 16), method=method, pivots=0, basis=False)
-    assert set(lengths) == ({16} if method == "paper" else {16, 64})  # The others are the random tokens.
-    assert len(states) == 64 * 2 * len(statistics.widths)
+    with mock.patch.object(kind, "add", watching):
+        sq.collect_statistics(model, random_ids(32, 16), method=method, pivots=0, basis=False)
+    assert set(lengths) == {16}
+    assert len(states) == 64 * 2
     assert most_alive <= 4  # The stops of one layer in one sample.
     assert "Calibrating" in capsys.readouterr().err
 
@@ -154,7 +159,7 @@ def test_calibration_reads_whole_samples_and_keeps_no_state(model, method, capsy
 def test_an_interrupted_calibration_leaves_nothing_behind(model):
     token_ids = random_ids()
     expected = forward(model, token_ids, DynamicCache(config=model.config))
-    with mock.patch.object(prefill, "round_trip", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(prefill, "fit", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         sq.calibrate(model.train(), token_ids)
     assert model.training
     assert torch.equal(forward(model.eval(), token_ids, DynamicCache(config=model.config)), expected)

@@ -1,0 +1,26 @@
+"""Compare a 6-bit plan's KL late in a long generation with its KL early in it, beside a BF16 state."""
+
+import argparse
+from pathlib import Path
+
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import hf_stepquant as sq
+from hf_stepquant.evaluation.contenders import FP32, packed, plain_formats
+from hf_stepquant.evaluation.lockstep import score
+
+STEPS, SPAN = 32_000, 2_000
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("calibration", type=Path, help="text to calibrate on")
+    parser.add_argument("text", type=Path, help="Its start repeats, so that both spans have the same tokens.")
+    args = parser.parse_args()
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(args.model), AutoTokenizer.from_pretrained(args.model)
+    token_ids = tokenizer(args.text.read_text("utf-8-sig"), return_tensors="pt").input_ids[:, :SPAN]
+    plan = sq.calibrate(model, args.calibration, num_samples=8)
+    contenders = [FP32, packed("6 bits", "plan", plan), *plain_formats(plan.shape)[:1]]
+    divergences = score(model, token_ids.repeat(1, STEPS // SPAN), contenders, 1, 1).divergences[:, 0]
+    for contender, kl in zip(contenders[1:], divergences[1:], strict=True):
+        print(f"{contender.name}: {kl[SPAN : 2 * SPAN].mean():.2e} early, and {kl[-SPAN:].mean():.2e} late")
