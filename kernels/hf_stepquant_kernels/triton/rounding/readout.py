@@ -169,15 +169,16 @@ def _round_rows(
             if F.CARRIES:
                 b_left = _left_in_page(b_decay, quiet)
         b_weights = load_floats(head.scales + columns(F), columns(F) < F.V)  # There are no registers to keep them in.
-        # The unit may be so small that its square would leave FP32's range, so each sum takes half of it.
-        b_weights *= tl.sqrt(source.unit) if F.KEEPS_LENGTH else b_weights
+        if not F.KEEPS_LENGTH:
+            b_weights *= b_weights
         tl.debug_barrier()  # Every thread has read these rows before any overwrites them.
         b_nothing = tl.full((F.ROWS, F.BLOCKS, 4), -0.0, tl.float32)
         b_gain = b_reach * inverse(b_peak * b_spacing * b_top)
         b_raised, b_overlap, b_norm = _round(b_state, b_weights, b_gain, b_top, b_nothing, b_nothing, 0, F)
         if F.KEEPS_LENGTH:
-            b_ratio = sum_rows(b_overlap) * source.unit * inverse(sum_rows(b_norm) * inverse(source.unit))
-            b_scale = tl.sqrt(b_ratio) * inverse(b_spacing * b_left)
+            b_scale = (
+                tl.sqrt(sum_rows(b_overlap)) * source.unit * inverse(tl.sqrt(sum_rows(b_norm)) * b_spacing * b_left)
+            )
         else:
             b_scale = sum_rows(b_overlap) * source.unit * inverse(sum_rows(b_norm) * b_spacing * b_left)
         store_codes(head, rows, b_raised, F)

@@ -137,8 +137,9 @@ def open_page(head: Head, record: Record, F: tl.constexpr, b_gain: tl.tensor = N
         b_exact = load_updates(head, record, pending, i_update, F)
         if b_gain is not None:
             b_exact *= b_gain[None, :]
-        # The largest update then nearly fills FP16's range.
-        unit = tl.maximum(largest(b_weights) * (1.0 if b_gain is None else largest(b_gain)) * (1 / 256), 1e-20)
+        # The largest update then nearly fills FP16's range. A row's length is squared, so then it needs more room.
+        unit = largest(b_weights) * (1.0 if b_gain is None else largest(b_gain)) * (1 / 256)
+        unit = tl.maximum(unit, 1e-11 if F.KEEPS_LENGTH else 1e-20)
         b_exact *= (b_weights * inverse(unit))[:, None]
         if _MISPLACES_INT8 and takes_ptx():  # An opaque copy hides where these numbers came from.
             b_exact = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [b_exact], tl.float32, is_pure=False, pack=1)
