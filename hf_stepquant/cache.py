@@ -195,7 +195,7 @@ class StepQuantRecurrentCache(Cache):
         super().reset()
         self.history = History()
         for index, empty in attention_layers(self._empty_layers).items():
-            if is_quantised(empty):  # transformers 5.17 would keep the codes.
+            if not empty.is_compileable:  # transformers 5.17 would keep their tokens, as zeros or as codes.
                 replace_attention(self.layers, index, copy.deepcopy(empty))
 
     def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:

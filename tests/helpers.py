@@ -62,7 +62,7 @@ def generate(model, token_ids, tokens=8, **kwargs):
         **kwargs,
     )
     output.logits = torch.stack(output.logits, dim=1)
-    return output, output[cache_argument(model)]
+    return output, output[cache_argument(model) if cache_argument(model) in output else "past_key_values"]
 
 
 def rounded_like(state, dense):

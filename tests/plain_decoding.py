@@ -13,11 +13,21 @@ class SimulatedCache(DynamicCache):
     def __init__(self, config, rounding):
         super().__init__(config=config)
         self.rounding, self.rounded_layers = rounding, state_shape(config).layers
+        self.is_mamba2, self.stored = not state_shape(config).geometry.erases, set()
 
     def update_recurrent_state(self, recurrent_states, layer_idx, *args, **kwargs):
         if layer_idx in self.rounded_layers:
             recurrent_states = self.rounding(recurrent_states)
+        self.stored.add(layer_idx)
         return super().update_recurrent_state(recurrent_states, layer_idx, *args, **kwargs)
+
+    def has_previous_state(self, layer_idx=None, *args, **kwargs):
+        """In transformers 5.17 a Mamba2 step changes its state in place, and does not store it."""
+        has_state = super().has_previous_state(layer_idx, *args, **kwargs)
+        if has_state and self.is_mamba2 and layer_idx in self.rounded_layers and layer_idx not in self.stored:
+            (state := self.layers[layer_idx].recurrent_states[0]).copy_(self.rounding(state))
+        self.stored.discard(layer_idx)
+        return has_state
 
 
 def decode(model, token_ids, cache, prompt_length):

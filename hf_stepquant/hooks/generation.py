@@ -94,6 +94,8 @@ def _generate(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) 
         return stock(model, *args, **kwargs)
     finally:
         active.reset(reset)
+        if is_given:
+            chosen.history.repeated = 0
 
 
 def _point_to_vllm(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:

@@ -2,8 +2,13 @@
 
 from typing import Any
 
+import transformers
+from packaging.version import Version
+
 from ..layers.hybrid import packed_layers
 from ..layers.recording import count_rows, count_tokens, own_mask
+
+_READS_CHUNKS_AGAIN = Version(transformers.__version__) < Version("5.27")
 
 
 def setting(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str) -> Any:
@@ -41,5 +46,10 @@ def prepare_turn(model: Any, cache: Any, args: tuple[Any, ...], kwargs: dict[str
                 f"The cache has read {seen} tokens, and the prompt has {length}. generate needs all of those and at "
                 "least one more."
             )
+        # Earlier versions of transformers read the whole prompt again in chunks, or where no layer counts tokens.
+        if _READS_CHUNKS_AGAIN and setting(model, args, kwargs, "prefill_chunk_size"):
+            kwargs["prefill_chunk_size"] = None
+        if not any(hasattr(layer, "get_seq_length") for layer in cache.layers):
+            cache.history.repeated = seen
     if rows < len(prompt) * copies:
         cache.batch_repeat_interleave(copies)

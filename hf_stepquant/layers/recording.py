@@ -85,6 +85,8 @@ def _around_model(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: A
         for name in (name for name in _BY_TOKEN if kwargs.get(name) is not None):
             axis = 1 if name == "inputs_embeds" else -1
             kwargs[name] = kwargs[name].tensor_split([history.repeated], axis)[1]
+        if kwargs.get("attention_mask") is not None and not attention_layers(cache.layers):
+            kwargs["attention_mask"] = kwargs["attention_mask"][:, history.repeated :]
         history.repeated = 0
     given = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
     if (inputs := next((x for x in given if isinstance(x, Tensor)), None)) is None:

@@ -145,7 +145,7 @@ def test_renamed_hooks_are_named_and_cost_only_their_own_features(tmp_path):
     """
     result = run_python("-c", code, cwd=ROOT)
     assert json.loads(result.stdout) == [2, 14]
-    assert "has no GenerationMixin._assisted_decoding, which hf_stepquant needs for assisted decoding" in result.stderr
+    assert "has no GenerationMixin._assisted_decoding, which hf_stepquant needs for assisted" in result.stderr
     assert "has no GenerationMixin.adjust_generation_fn" in result.stderr
 
 

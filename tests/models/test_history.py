@@ -11,6 +11,7 @@ from hf_stepquant_kernels.selftest import relative_error
 
 from .. import helpers
 from ..helpers import HQQ, forward
+from .test_drafts import pytestmark as needs_drafts
 from .tiny import random_ids, seeing_model, tiny_model, with_an_image
 
 Cache = sq.StepQuantRecurrentCache
@@ -50,6 +51,7 @@ def test_a_prompt_that_parts_from_the_history_is_refused_with_the_place(family, 
         assert error(model, generate(model, prompt, 3, cache=resumed)[0]) < CLOSE
 
 
+@needs_drafts
 def test_drafts_on_a_second_turn_neither_repeat_nor_remember_rejected_tokens():
     model, text = tiny_model("qwen3_next"), random_ids(1, 8).repeat(1, 3)
     output, cache = generate(model, text, cache=having_read(model, text[:, :12]), prompt_lookup_num_tokens=3)
@@ -144,3 +146,9 @@ def test_groups_within_a_token_take_any_length(nbits):
     model, attention = tiny_model("qwen3_next"), {"nbits": nbits, "q_group_size": 32, "axis_key": 1, "axis_value": 1}
     cache = having_read(model, random_ids(1, 7), attention={**HQQ, **attention})
     assert forward(model, random_ids(1, 1), cache).isfinite().all() and cache.get_seq_length() == 8
+
+
+def test_a_turn_that_is_read_in_chunks_is_read_once(model):
+    text = random_ids(1, 20)
+    output, _ = generate(model, text, 3, cache=having_read(model, text[:, :9]), prefill_chunk_size=4)
+    assert error(model, output) < CLOSE

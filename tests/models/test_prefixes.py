@@ -16,7 +16,7 @@ from hf_stepquant_kernels.selftest import relative_error
 
 from ..helpers import HQQ, mixed_plan
 from .test_conversations import FIXTURES, fixture_model
-from .test_history import CLOSE
+from .test_history import CLOSE, needs_drafts
 from .tiny import FAMILIES, random_ids, seeing_model, tiny_model, with_an_image
 
 OPTIONS = {"max_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True}
@@ -88,7 +88,9 @@ def test_each_row_of_a_batch_resumes_from_its_own_prefix_and_is_kept_without_pad
     assert ask(store, joined(output[:1], 5))[1] == 6
 
 
-@pytest.mark.parametrize("options", [{"num_beams": 2}, {"prompt_lookup_num_tokens": 3}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"num_beams": 2}, pytest.param({"prompt_lookup_num_tokens": 3}, marks=needs_drafts)], ids=str
+)
 def test_other_decoding_modes_resume_and_store_nothing_wrong(qwen, options):
     store, prompt = sq.PrefixStore(qwen), random_ids(1, 20).repeat(1, 3)
     ask(store, prompt)

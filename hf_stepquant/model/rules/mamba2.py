@@ -44,7 +44,7 @@ class Mamba2Rule(Rule):
         return kwargs.get("initial_states") if "chunk_size" in kwargs else args[0]
 
     def serve(self, handle: Handler, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("z") is not None or kwargs.get("seq_idx") is not None:
+        if (kwargs.get("z") is not None and "chunk_size" in kwargs) or kwargs.get("seq_idx") is not None:
             raise ValueError("A packed state cannot serve a Mamba2 scan that gates its output, or a flattened batch.")
         return (self._scan if "chunk_size" in kwargs else self._step)(handle, stock, *args, **kwargs)
 
@@ -89,7 +89,8 @@ class Mamba2Rule(Rule):
 
         inputs = x[:, None], dt[:, None], rates[:, 0, 0], key[:, None], query[:, None]
         output, _ = handle(_mamba2_call(inputs, skip[:, 0], state, True, run_stock))
-        return _with_skip(output[:, 0], x, skip[:, 0]).to(x.dtype)
+        output, gate = _with_skip(output[:, 0], x, skip[:, 0]), options.get("z")  # Falcon-H1 in transformers 5.17
+        return (output if gate is None else output * F.silu(gate)).to(x.dtype)
 
     def stock_step(self, function: Callable[..., Any], state: Tensor, token: Token) -> Tensor:
         """With an A of −1, dt is minus the log decay, and x takes up the rest of β."""
