@@ -137,9 +137,9 @@ def test_renamed_hooks_are_named_and_cost_only_their_own_features(tmp_path):
     code = """if True:
         import json, logging, sys
         from transformers import GenerationMixin, PreTrainedModel
-        from tests.models.tiny import random_ids, tiny_model
         del GenerationMixin._assisted_decoding, GenerationMixin.adjust_generation_fn
         import hf_stepquant
+        from tests.models.tiny import random_ids, tiny_model
         output = tiny_model("qwen3_next").generate(random_ids(), max_new_tokens=2, cache_implementation="stepquant")
         print(json.dumps(output.shape))
     """

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, cache_utils
 
 import hf_stepquant as sq
 from hf_stepquant.conversations.file import CONVERSATION_FILE
+from hf_stepquant.layers.recording import count_tokens
 from hf_stepquant_kernels.selftest import relative_error
 
 from ..helpers import ASSETS, HQQ, ROOT, forward, generate, held_nbytes, mixed_plan, run_python, stepwise_logits
@@ -227,7 +228,7 @@ def test_joined_conversations_each_continue_as_they_would_alone(family):
         alone, _ = generate(model, history, 5, cache=single, **greedy)
         # Another batch size sums in another order, which moves a few codes by a level.
         assert relative_error(together.logits[row], alone.logits[0]) < 5e-3
-        assert back.get_seq_length() == single.get_seq_length()
+        assert count_tokens(back) == count_tokens(single)
         last = alone.sequences[:, -1:]
         assert relative_error(forward(model, last, back), forward(model, last, single)) < 5e-3
 
