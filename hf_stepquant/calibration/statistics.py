@@ -20,6 +20,9 @@ from . import paper
 from . import widths as readout
 
 STATISTICS_FILE = TensorFile("statistics", version=2, summed_from=2)
+# Under this budget old facts fade, unless rows keep their length. From here up they do not, and rows that shrink a
+# little bound the error even of a head that never forgets.
+_FADING_BITS = 6
 _MOST_PROCESSES = 8  # The GPUs of one node.
 _DTYPES = {"impact": torch.float32, "lifetime": torch.float64, "distortion": torch.float64, "pivot_rows": torch.bool}
 
@@ -70,6 +73,7 @@ class Statistics:
             measured = readout.Measured(self.widths, self.impact, self.lifetime, self.distortion, self.density)
             _, window, update_bits, widths = readout.allocate(part, bits, window, measured)
         settings = {**self.settings, "bits": float(bits)}
+        keeps_length = settings.pop("keeps_length", False) and bool(bits < _FADING_BITS)  # Older statistics never do.
         if equal_layers:
             settings |= {
                 "equal_layers": True,
@@ -83,7 +87,7 @@ class Statistics:
             method=self.method,
             window=window,
             update_bits=update_bits,
-            keeps_length=settings.pop("keeps_length", False),  # Older statistics give the plans that they always did.
+            keeps_length=keeps_length,
             basis=self.basis,
             calibration=settings,
             profile=profile,

@@ -1,5 +1,6 @@
 """A short, seeded form of `scripts/measure_stability.py`."""
 
+import dataclasses
 import math
 
 import pytest
@@ -24,6 +25,8 @@ def runs(request):
         layouts = layouts_for(request.param, [3, 6], heads)
         bits = torch.full((heads, DIM), 8)
         layouts.append(kernels.build_layout(layouts[0].spec.geometry, bits, method="readout", window=4))
+        if layouts[0].spec.keeps_length:  # The same plan with rows that shrink, as those of 6 bits and up do.
+            layouts.append(layouts[0]._replace(spec=dataclasses.replace(layouts[0].spec, keeps_length=False)))
         errors = relative_errors(layouts, STEPS, "cpu", samples=512, cases=cases)
         result.update({case: (layouts, each) for case, each in zip(cases, errors.unbind(1), strict=True)})
     return result
@@ -60,9 +63,11 @@ def test_the_error_is_that_of_independent_roundings(runs, case):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_error_is_bounded_and_stops_growing(errors, case):
+def test_the_error_is_bounded_and_stops_growing(runs, errors, case):
+    # With one key and no decay, nothing takes error out of rows that keep their length. The test above bounds that.
+    bounded = [not (layout.spec.keeps_length and case == "no decay, one key") for layout in runs[case][0]]
     # A state that has lost everything, and is no longer than the true one, is off by at most √2.
-    assert (errors[case] < 2**0.5).all()
+    assert (errors[case][bounded] < 2**0.5).all()
     if case not in UNDAMPED:
         # Medians, because the ratio leaps whenever a state of low rank passes close to zero.
         second, last = (errors[case][:, part].median(1).values for part in (slice(129, 257), slice(385, None)))
