@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import traceback
 
 import torch
 from sglang.srt.platforms.cpu import CpuSRTPlatform
@@ -44,7 +45,16 @@ class _Forgetful(list):
 
 def register():
     """A general plugin, so that it runs in each of SGLang's processes."""
+    try:
+        _stand_in()
+    except Exception:  # SGLang would only log it, and a test could pass without its stand-ins.
+        raise SystemExit(traceback.format_exc()) from None
+
+
+def _stand_in():
     global REPORT
+    # Imported while Triton still reports no GPU, or SGLang would ask torch for that GPU's name.
+    mixer = importlib.import_module("sglang.srt.layers.attention.mamba.mamba")
     REPORT = _for_ever.enter_context(on_ptx("89"))
     REPORT.launches = _Forgetful()
     Autotuner.prune_configs = lambda tuner, _: tuner.configs[:1]
@@ -53,8 +63,7 @@ def register():
     torch.Tensor.pin_memory = lambda tensor, *_: tensor
     convolution = importlib.import_module(OPS + "mamba.causal_conv1d_triton").CausalConv1dOp
     convolution.register_oot_forward(convolution, convolution.forward_triton, "native")
-    mixer = importlib.import_module("sglang.srt.layers.attention.mamba.mamba")  # It imports these only on a GPU.
-    for name in ("causal_conv1d_fn", "causal_conv1d_update"):
+    for name in ("causal_conv1d_fn", "causal_conv1d_update"):  # The mixer imports these only on a GPU.
         setattr(mixer, f"{name}_triton", getattr(importlib.import_module(OPS + "mamba.causal_conv1d_triton"), name))
     importlib.import_module(OPS + "mamba.mamba_state_scatter_triton")._num_sms = lambda index: 1
     for name in os.environ.get("STAND_INS", "").split():

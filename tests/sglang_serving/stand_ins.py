@@ -27,7 +27,7 @@ class Operators(TorchDispatchMode):
 def gpu_kernels():
     """Our Triton kernels in the place of the CPU's. Each step's launches in the recurrent layers go to the log."""
     from hf_stepquant_engine import on_gpu
-    from hf_stepquant_sglang import backend
+    from hf_stepquant_sglang import backend, delta
 
     backend.kernels_for = lambda device: "triton"
     on_gpu.DENSE_NBYTES = 2**19  # Two prompts at a time.
@@ -42,8 +42,8 @@ def gpu_kernels():
         print("LAUNCHES", json.dumps([stock.__name__, launches, races]), flush=True)
         return result
 
-    for owner, name in ((backend.Dispatcher, "packed_decode"), (backend.Dispatcher, "target_verify")):
-        wrap(owner, name, counted)
+    for name in ("packed_decode", "target_verify"):
+        wrap(delta.Dispatcher, name, counted)
     wrap(on_gpu.GpuStates, "commit", counted)
 
 

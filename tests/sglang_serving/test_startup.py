@@ -103,11 +103,12 @@ def test_a_plan_that_cannot_be_served_is_one_plain_line(models, tmp_path):
 
 def test_the_default_split_gives_more_slots_and_more_tokens_than_a_bf16_state_gets(tmp_path):
     write_model(tmp_path)
-    packed, bf16 = (capacity(tmp_path, state, gib=2, context=32768) for state in ("packed", "bfloat16"))
+    # In less than 4 GiB, BF16 has so few slots that rounding them down decides its tokens.
+    packed, bf16 = (capacity(tmp_path, state, gib=4, context=32768) for state in ("packed", "bfloat16"))
     assert packed["slots"] > 1.35 * bf16["slots"]
     assert packed["tokens"] > 1.35 * bf16["tokens"]
     assert f"With a BF16 state it is {bf16['slots']} slots" in packed["line"]
-    predicted = report("inspect", "qwen3.8-27b", "--engine", "sglang", "--pool-gib", 2, "--context", 32768)["sglang"]
+    predicted = report("inspect", "qwen3.8-27b", "--engine", "sglang", "--pool-gib", 4, "--context", 32768)["sglang"]
     for state, logged in (("packed", packed), ("bf16", bf16)):
         assert (predicted[state]["slots"], predicted[state]["tokens"]) == pytest.approx(
             (logged["slots"], logged["tokens"]), rel=2e-3
