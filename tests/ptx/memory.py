@@ -69,10 +69,13 @@ def _access(start, data, history, addresses, waiting, values, access, ids, barri
 
 
 def _live_storages():
+    """The newest come first, since an engine has millions of objects and the storage that is sought is seldom old."""
     gc.unfreeze()  # vLLM freezes the objects of its start-up, which hides them.
-    for each in gc.get_objects():
-        if type(each) in (torch.Tensor, torch.nn.Parameter) and each.is_cpu and torch._C._has_storage(each):
-            yield each.untyped_storage()
+    kinds = {torch.Tensor, torch.nn.Parameter}
+    for generation in range(3):
+        for each in reversed(gc.get_objects(generation)):
+            if type(each) in kinds and each.is_cpu and torch._C._has_storage(each):
+                yield each.untyped_storage()
 
 
 class Memory:
