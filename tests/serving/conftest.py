@@ -12,9 +12,11 @@ os.environ |= {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # So that a test can look at the scheduler.
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
     "VLLM_DISABLE_COMPILE_CACHE": "1",
+    "NUMBA_NUM_THREADS": "1",  # Otherwise the n-gram drafter leaves OpenMP with a thread for every core, busy or not.
 }
 
 import pytest
+import torch
 from transformers import AutoModelForCausalLM
 
 import hf_stepquant as sq
@@ -22,6 +24,23 @@ from export_demo_model import FAMILIES, export
 
 from ..helpers import ASSETS
 from . import cuda_layers  # noqa: F401  It must come before the rest of vLLM.
+
+
+def _through_fp32(function):
+    def widened(*arguments, **options):
+        def widen(x):
+            return x.float() if isinstance(x, torch.Tensor) else x
+
+        result = function(*map(widen, arguments), **{name: widen(x) for name, x in options.items()})
+        return result.to(arguments[0].dtype)
+
+    return widened
+
+
+# Without BF16 instructions, torch takes up to ten times as long for the same sums in FP32 and one rounding.
+if not torch.cpu._is_avx512_bf16_supported():
+    for name in ("linear", "conv1d"):
+        setattr(torch.nn.functional, name, _through_fp32(getattr(torch.nn.functional, name)))
 
 
 @pytest.fixture(scope="session")
