@@ -9,6 +9,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from gpu_checks.__main__ import PARTS
 from hf_stepquant.benchmark import measure_model
 from hf_stepquant.benchmark.models import random_model
 from hf_stepquant_cli.main import app
@@ -57,7 +58,9 @@ def gpu_check(folder, *arguments):
 
 @pytest.mark.slow
 def test_the_gpu_check_passes_in_the_interpreter(tmp_path):
-    status, parts = gpu_check(tmp_path, "--interpret")
+    # These parts only call checks that tests/compiled runs on compiled code, and would take minutes here.
+    elsewhere = {"kernels_bf16", "kernels_fp16", "kernels_odd", "pool"}
+    status, parts = gpu_check(tmp_path, "--interpret", "--parts", *(set(PARTS) - elsewhere))
     assert parts.pop("side_stream")["status"] == "skipped"
     assert [part for part in parts.values() if part["status"] != "passed" or not part["results"]] == []
     assert status == 0
