@@ -188,4 +188,4 @@ def test_format_version_3_opens_whole_and_older_files_round_as_they_did():
     plan = sq.QuantPlan.from_pretrained(FIXTURES / "plan-v3.safetensors")
     assert plan.keeps_length and plan.digest[:16] == "34f76f415fe20241"
     assert not sq.QuantPlan.from_pretrained(PLAN_2).keeps_length
-    assert not sq.Statistics.from_pretrained(FIXTURES / "statistics-v2.safetensors").plan(6).keeps_length
+    assert not sq.Statistics.from_pretrained(FIXTURES / "statistics-v2.safetensors").plan(5).keeps_length

@@ -20,9 +20,9 @@ from . import paper
 from . import widths as readout
 
 STATISTICS_FILE = TensorFile("statistics", version=2, summed_from=2)
-# Under this budget old facts fade, unless rows keep their length. From here up they do not, and rows that shrink a
-# little bound the error even of a head that never forgets.
-_FADING_BITS = 6
+# Between these budgets old facts fade, unless rows keep their length. Above them they do not fade. Below them rounding
+# errors are so large that they would drown recent facts, unless rows shrink a little at each flush.
+_FADING_FROM, _FADING_UNDER = 4, 6
 _MOST_PROCESSES = 8  # The GPUs of one node.
 _DTYPES = {"impact": torch.float32, "lifetime": torch.float64, "distortion": torch.float64, "pivot_rows": torch.bool}
 
@@ -73,7 +73,8 @@ class Statistics:
             measured = readout.Measured(self.widths, self.impact, self.lifetime, self.distortion, self.density)
             _, window, update_bits, widths = readout.allocate(part, bits, window, measured)
         settings = {**self.settings, "bits": float(bits)}
-        keeps_length = settings.pop("keeps_length", False) and bool(bits < _FADING_BITS)  # Older statistics never do.
+        # Older statistics lack the setting, and so still make the plans that they did.
+        keeps_length = settings.pop("keeps_length", False) and bool(_FADING_FROM <= bits < _FADING_UNDER)
         if equal_layers:
             settings |= {
                 "equal_layers": True,

@@ -1,6 +1,5 @@
 """A short, seeded form of `scripts/measure_stability.py`."""
 
-import dataclasses
 import math
 
 import pytest
@@ -18,15 +17,13 @@ STEPS = 8192
 
 @pytest.fixture(scope="module", params=["gdn", "kda"])
 def runs(request):
-    """For each case: plans of 3 and 6 bits, one of 8-bit codes, and their `[3, 513]` errors. Several heads, since the
-    error of one wanders for long, and many where they have one key, since a state of rank 1 wanders furthest."""
+    """For each case: plans of 3, 4 and 6 bits, one of 8-bit codes, and their `[4, 513]` errors. Several heads, since
+    the error of one wanders for long, and many where they have one key, since a state of rank 1 wanders furthest."""
     result = {}
     for heads, cases in ((3, [case for case in CASES if case != "one key"]), (24, ["one key"])):
-        layouts = layouts_for(request.param, [3, 6], heads)
+        layouts = layouts_for(request.param, [3, 4, 6], heads)
         bits = torch.full((heads, DIM), 8)
         layouts.append(kernels.build_layout(layouts[0].spec.geometry, bits, method="readout", window=4))
-        if layouts[0].spec.keeps_length:  # The same plan with rows that shrink, as those of 6 bits and up do.
-            layouts.append(layouts[0]._replace(spec=dataclasses.replace(layouts[0].spec, keeps_length=False)))
         errors = relative_errors(layouts, STEPS, "cpu", samples=512, cases=cases)
         result.update({case: (layouts, each) for case, each in zip(cases, errors.unbind(1), strict=True)})
     return result
