@@ -1,4 +1,4 @@
-"""Compare a 6-bit plan's KL late in a long generation with its KL early in it, beside a BF16 state."""
+"""Compare a 6-bit plan's KL late in a long generation with its KL early in it, beside 16-bit states."""
 
 import argparse
 from pathlib import Path
@@ -20,7 +20,7 @@ if __name__ == "__main__":
     model, tokenizer = AutoModelForCausalLM.from_pretrained(args.model), AutoTokenizer.from_pretrained(args.model)
     token_ids = tokenizer(args.text.read_text("utf-8-sig"), return_tensors="pt").input_ids[:, :SPAN]
     plan = sq.calibrate(model, args.calibration, num_samples=8)
-    contenders = [FP32, packed("6 bits", "plan", plan), *plain_formats(plan.shape)[:1]]
+    contenders = [FP32, packed("6 bits", "plan", plan), *plain_formats(plan.shape)[:2]]
     divergences = score(model, token_ids.repeat(1, STEPS // SPAN), contenders, 1, 1).divergences[:, 0]
     for contender, kl in zip(contenders[1:], divergences[1:], strict=True):
         print(f"{contender.name}: {kl[SPAN : 2 * SPAN].mean():.2e} early, and {kl[-SPAN:].mean():.2e} late")

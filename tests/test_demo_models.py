@@ -94,3 +94,12 @@ def test_prompt_lookup_with_10_drafts_holds_under_2_copies_of_the_state(demo):
     drafts, nbytes = max(held)
     assert drafts == 11
     assert nbytes < 2 * plan.nbytes_per_request
+
+
+def test_mamba2_heads_that_outlast_a_sample_get_wide_rows():
+    """Without them, KL grows thirteenfold over 32,000 tokens. `scripts/measure_drift.py` measures that."""
+    model = AutoModelForCausalLM.from_pretrained(ASSETS / "mamba2")
+    statistics = sq.collect_statistics(model, ASSETS / "calibration.txt", num_samples=2)
+    widths = torch.stack([layer.bits.float().mean(-1) for layer in statistics.plan(6).layers.values()])
+    slowest = statistics.lifetime.mean(-1).flatten().topk(2).indices
+    assert widths.flatten()[slowest].min() > 8.5

@@ -1,7 +1,7 @@
 """The readout method's statistics: each row is weighed by what its error does to later predictions.
 
-In GDN, half of the samples shape a basis for each layer. The other half measure the rows with it and without, so a
-basis that only fits the samples that shaped it is not taken.
+In GDN and Mamba2, half of the samples shape a basis for each layer. The other half measure the rows with it and
+without, so a basis that only fits the samples that shaped it is not taken.
 """
 
 from collections.abc import Callable
@@ -27,6 +27,9 @@ _DOUBT = 0.01
 _LEAST_GAIN, _JUDGED_BITS = 1.1, 3.5
 # The length of generation that heads which hardly forget are planned for.
 _HORIZON = 2**17
+# A head that erases nothing goes on filling after a sample ends, and takes an ever larger share of the output. It is
+# weighed by this power of its memory, chosen on the demo model over 32,000 tokens. The limit is worth four more bits.
+_FILLING_POWER, _MOST_FILLING = 4, 256
 
 
 def _run(prefills: Prefills, purpose: str, visit: Callable[[Trace], None], *, moments: bool) -> Tensor:
@@ -123,14 +126,16 @@ def measure(prefills: Prefills, with_basis: bool) -> dict[str, Any]:
         prefills.team.total(x) / len(prefills.token_ids) for x in (log_retention, strengths)
     )
     erasure = (2 * beta - squared) * shape.geometry.erases / shape.geometry.key_dim
-    beyond = (1 / (erasure - 2 * log_retention).clamp(min=1 / _HORIZON) / length).clamp(min=1)
+    memory = 1 / (erasure - 2 * log_retention).clamp(min=1 / _HORIZON) / length  # in samples
+    beyond = memory.clamp(min=1)
+    filling = 1 if shape.geometry.erases else ((1 + 2 * memory) ** _FILLING_POWER).clamp(max=_MOST_FILLING)
     # Samples are too short to fill a slowly decaying head, so blend its row statistics towards their mean.
     unseen = 1 - 1 / beyond
     weight = weight.lerp(weight.mean(-1, keepdim=True), unseen)
     distortion = distortion.lerp(distortion.mean(-2, keepdim=True), unseen[..., None])
     sensitivity = sensitivity.maximum(unseen)
     return {
-        "impact": (weight * sensitivity * beyond).clamp(1e-30, 1e30).float(),
+        "impact": (weight * sensitivity * beyond * filling).clamp(1e-30, 1e30).float(),
         "lifetime": lifetime(log_retention),
         "distortion": distortion,
         "pivot_rows": prefills.zeros().bool(),
