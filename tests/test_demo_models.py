@@ -99,6 +99,9 @@ def test_prompt_lookup_with_10_drafts_holds_under_2_copies_of_the_state(demo):
 def test_mamba2_heads_that_outlast_a_sample_get_wide_rows():
     """Without them, KL grows thirteenfold over 32,000 tokens. `scripts/measure_drift.py` measures that."""
     model = AutoModelForCausalLM.from_pretrained(ASSETS / "mamba2")
+    for layer in model.model.layers:
+        # transformers 5.17 puts a floor under a prompt's time steps, which makes the slowest heads forget sooner.
+        layer.mixer.time_step_limit = (0.0, float("inf"))
     statistics = sq.collect_statistics(model, ASSETS / "calibration.txt", num_samples=2)
     widths = torch.stack([layer.bits.float().mean(-1) for layer in statistics.plan(6).layers.values()])
     slowest = statistics.lifetime.mean(-1).flatten().topk(2).indices
