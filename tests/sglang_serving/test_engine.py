@@ -15,14 +15,18 @@ MTP = {
 }
 
 
-def converse(served):
-    """Results from nothing, from a checkpoint that decoding left, and from one in the middle of a prompt."""
+def converse(served, resumed=1):
+    """Results from nothing, from a checkpoint that decoding left, and from one in the middle of a prompt.
+
+    `resumed` requests start from each checkpoint.
+    """
     first = served.complete(prompts(122, 17, 1, 150), 12)
-    (turn,) = served.complete([first[0]["prompt"] + first[0]["output_ids"] + text()[900:903]], 12)
+    said = first[0]["prompt"] + first[0]["output_ids"]
+    turns = served.complete([said + text()[900 + 10 * index :][:3] for index in range(resumed)], 12)
     served.complete([first[3]["prompt"][:100] + text()[500:505]], 1)  # SGLang notes where two prompts part.
-    (branch,) = served.complete([first[3]["prompt"][:66]], 12)
-    assert [result["meta_info"]["cached_tokens"] for result in (turn, branch)] == [128, 64]
-    return first, [turn], [branch]
+    branches = served.complete([first[3]["prompt"][: 66 + 2 * index] for index in range(resumed)], 12)
+    assert [result["meta_info"]["cached_tokens"] for result in turns + branches] == [128] * resumed + [64] * resumed
+    return first, turns, branches
 
 
 @pytest.fixture(scope="module")
@@ -131,9 +135,10 @@ TWO_PROCESSES = {"variables": {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}, "tp_size":
     ids=["nemotron", "granite"],
 )
 def test_mamba2(models, family, demo, settings):
+    # With two processes, stock's own error over one request's 12 tokens can near twice its mean, so three are pooled.
     with engine(models / family, plan="") as served:
-        allowed = 2 * mean_error([result for part in converse(served) for result in part], demo)
+        allowed = 2 * mean_error([result for part in converse(served, 3) for result in part], demo)
     for options in settings:
         with engine(models / family, **options) as served:
             assert "STEPQuant packs" in served.log.read_text()
-            assert_exact(converse(served), allowed, demo)
+            assert_exact(converse(served, 3), allowed, demo)
