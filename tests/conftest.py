@@ -61,21 +61,5 @@ def hub(monkeypatch, tmp_path):
 
 @pytest.fixture(scope="session", autouse=True)
 def quicker_interpreter():
-    """Triton's interpreter patches the language anew for every call inside a kernel, which takes half of its time."""
-    if os.environ.get("TRITON_INTERPRET") != "1" or importlib.util.find_spec("triton") is None:
-        return
-    from triton.runtime.interpreter import InterpretedFunction
-
-    run, call, patched = InterpretedFunction.run, InterpretedFunction.__call__, set()
-
-    def launch(*arguments, **options):
-        patched.clear()
-        return run(*arguments, **options)
-
-    def call_once_patched(function, *arguments, **options):
-        if function.fn.__module__ in patched:
-            return function.rewrite()(*arguments, **options)
-        patched.add(function.fn.__module__)
-        return call(function, *arguments, **options)
-
-    InterpretedFunction.run, InterpretedFunction.__call__ = launch, call_once_patched
+    if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
+        importlib.import_module("quick_interpreter").speed_up()
