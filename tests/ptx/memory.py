@@ -12,6 +12,7 @@ import torch
 
 _ACCESSES, _SCOPES = ("read", "write"), ("between programs", "between warps", "within a warp")
 _READ, _WRITE = range(2)
+_MOST_BARRIERS = 2**18
 # Storages that kernels have reached through addresses held in memory, and not through their arguments.
 _reached = weakref.WeakSet()
 
@@ -21,15 +22,35 @@ class Fault(Exception):
 
 
 class _Region:
-    """Bytes, and for each of them the last thread to read it and to write it, with the barriers that it had passed."""
+    """Bytes, and for each of them the stamps of the last thread to read it and of the last to write it, or 0."""
 
     def __init__(self, start, data):
-        self.start, self.data, self.history = start, data, np.zeros((len(data), 2, 3), np.int32)
+        self.start, self.data, self.history = start, data, np.zeros((2, len(data)), np.int64)
 
     @classmethod
     def of(cls, storage):
         start = storage.data_ptr()
         return cls(start, np.frombuffer((ctypes.c_uint8 * storage.nbytes()).from_address(start), np.uint8))
+
+
+@numba.njit(cache=True)
+def _stamp(number, barriers, warp_barriers):
+    """A thread's number and its counts of barriers, in one integer that is never 0."""
+    return (number + 1) * _MOST_BARRIERS**2 + barriers * _MOST_BARRIERS + warp_barriers
+
+
+@numba.njit(cache=True)
+def _judge(earlier, later, block, races):
+    """Count a race in its place in `_SCOPES`, if nothing orders the accesses that have these two stamps."""
+    one, other = earlier // _MOST_BARRIERS**2 - 1, later // _MOST_BARRIERS**2 - 1
+    if earlier == 0 or one == other:
+        return
+    if one // block != other // block:
+        races[0] += 1
+    elif one // 32 != other // 32:
+        races[1] += (earlier ^ later) // _MOST_BARRIERS % _MOST_BARRIERS == 0
+    else:
+        races[2] += (earlier ^ later) % _MOST_BARRIERS == 0
 
 
 @numba.njit(cache=True)
@@ -46,25 +67,23 @@ def _access(start, data, history, addresses, waiting, values, access, ids, barri
             unserved = thread if unserved < 0 else unserved
             continue
         waiting[thread] = False
-        for at in range(offset, offset + nbytes):
+        stamp, judged_read, judged_write = _stamp(ids[thread], barriers[thread, 0], barriers[thread, 1]), 0, 0
+        for byte in range(nbytes):
+            at = np.uint64(offset + byte)  # Numba would test a signed index for wrapping around.
             if access == _READ:
-                values[thread, at - offset] = data[at]
-            elif data[at] == values[thread, at - offset]:
+                values[thread, byte] = data[at]
+            elif data[at] == values[thread, byte]:
                 continue
             else:
-                data[at] = values[thread, at - offset]
-            for earlier in range(_WRITE - access, 2):
-                other = history[at, earlier, 0] - 1
-                if other < 0 or other == ids[thread]:
-                    continue
-                if other // block != ids[thread] // block:
-                    races[earlier, 0] += 1
-                elif other // 32 != ids[thread] // 32:
-                    races[earlier, 1] += history[at, earlier, 1] == barriers[thread, 0]
-                else:
-                    races[earlier, 2] += history[at, earlier, 2] == barriers[thread, 1]
-            history[at, access, 0] = ids[thread] + 1
-            history[at, access, 1], history[at, access, 2] = barriers[thread, 0], barriers[thread, 1]
+                data[at] = values[thread, byte]
+                # Neighbouring bytes mostly have one history, which needs judging only once.
+                if history[_READ, at] != judged_read:
+                    judged_read = history[_READ, at]
+                    _judge(judged_read, stamp, block, races[_READ])
+            if history[_WRITE, at] != judged_write:
+                judged_write = history[_WRITE, at]
+                _judge(judged_write, stamp, block, races[_WRITE])
+            history[access, at] = stamp
     return unserved
 
 
