@@ -25,16 +25,22 @@ def source(tmp_path):
     return folder
 
 
+def contents(site):
+    """The packages' files. Records of the installation differ with its route."""
+    paths = (path for path in site.glob("hf_stepquant*/**/*") if path.is_file() and path.suffix != ".pyc")
+    return {
+        path.relative_to(site): path.read_bytes() for path in paths if path.name not in ("RECORD", "direct_url.json")
+    }
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("route", ["wheel", "git"])
-def test_the_installed_package_runs_the_demo(source, tmp_path, route):
+def test_a_wheel_and_git_install_the_same_package_and_it_runs_the_demo(source, tmp_path):
     offline, site = ["--no-deps", "--no-build-isolation", "--no-index"], tmp_path / "site"
-    requirement = f"git+{source.as_uri()}"
-    if route == "wheel":
-        run_python("-m", "pip", "wheel", *offline, "--wheel-dir", tmp_path, source)
-        (requirement,) = tmp_path.glob("*.whl")
-    run_python("-m", "pip", "install", *offline, "--target", site, requirement)
+    run_python("-m", "pip", "install", *offline, "--target", tmp_path / "from-git", f"git+{source.as_uri()}")
+    run_python("-m", "pip", "wheel", *offline, "--wheel-dir", tmp_path, source)
+    run_python("-m", "pip", "install", *offline, "--target", site, *tmp_path.glob("*.whl"))
     shutil.rmtree(source, ignore_errors=True)
+    assert contents(site) == contents(tmp_path / "from-git") != {}
     assert not (site / "kernels").exists()
 
     outside = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site), "HF_HUB_OFFLINE": "1"}}
