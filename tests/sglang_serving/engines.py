@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import importlib
 import multiprocessing
 import os
 import signal
@@ -30,6 +31,13 @@ SETTINGS = {
     "log_level": "info",
 }
 DRAFTS = {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 4, "speculative_ngram_max_bfs_breadth": 1}
+
+# An engine would import each of SGLang's hundreds of models at its start.
+OTHER_MODELS = ",".join(
+    path.stem
+    for path in Path(sglang.__file__).parent.glob("srt/models/*.py")
+    if not path.stem.startswith(("qwen3_5", "qwen3_next", "kimi_linear", "nemotron_h", "granitemoehybrid"))
+)
 
 
 def free_port():
@@ -86,10 +94,12 @@ class Engine:
 
 @contextlib.contextmanager
 def engine(model, plan="1", stand_ins="", variables=None, **options):
+    importlib.import_module("sglang.srt.entrypoints.engine")  # Once here, and not in each engine's process.
     with tempfile.TemporaryDirectory() as folder:
         (log := Path(folder, "log")).touch()
         stand_ins += " drafts.enable" * ("speculative_algorithm" in options)
-        variables = {**environment(folder, stand_ins), "HF_STEPQUANT": str(plan), **(variables or {})}
+        variables = {"HF_STEPQUANT": str(plan), "SGLANG_DISABLED_MODEL_ARCHS": OTHER_MODELS, **(variables or {})}
+        variables |= environment(folder, stand_ins)
         options = {**SETTINGS, "model_path": str(model), "nccl_port": free_port(), **options}
         ours, theirs = multiprocessing.Pipe()
         process = multiprocessing.get_context("fork").Process(target=_serve, args=(theirs, log, variables, options))

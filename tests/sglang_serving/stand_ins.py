@@ -47,6 +47,13 @@ def gpu_kernels():
     wrap(on_gpu.GpuStates, "commit", counted)
 
 
+def retractions():
+    """What SGLANG_TEST_RETRACT does. SGLang reads that variable on import, before a test can set it."""
+    from sglang.srt.managers import scheduler
+
+    scheduler.TEST_RETRACT = True
+
+
 def fixed_memory():
     """As if `FREE_GIB` were left beside the weights and SGLang's reserve."""
     from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator as Configurator

@@ -57,7 +57,7 @@ def test_batches_and_cached_prefixes_are_as_exact_as_stock(models, allowed, fami
 
 def test_chunked_prompts_and_retracted_requests_on_slots_that_are_used_again(models, allowed):
     options = {"chunked_prefill_size": 64, "max_mamba_cache_size": 15, "max_running_requests": 3}
-    with engine(models / "qwen3_5", variables={"SGLANG_TEST_RETRACT": "1"}, **options) as served:
+    with engine(models / "qwen3_5", stand_ins="stand_ins.retractions", **options) as served:
         results = served.complete(prompts(150, 9, 70, 1, 33, 5), 10)
     assert sum(result["meta_info"]["num_retractions"] for result in results) > 0
     assert_exact([results], allowed)
