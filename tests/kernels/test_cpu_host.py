@@ -77,6 +77,13 @@ def test_an_edit_in_any_folder_changes_the_name_that_they_are_cached_under(tmp_p
     assert len(names) == len(files)
 
 
+def test_two_versions_of_numba_do_not_overwrite_each_others_kernels(monkeypatch):
+    """vLLM pins its own, and its environment may share a checkout or a NUMBA_CACHE_DIR with another."""
+    name = driver._entry("name", run_shares, None).__qualname__
+    monkeypatch.setattr("numba.__version__", "0.1.0")
+    assert driver._entry("name", run_shares, None).__qualname__ != name
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="restricts an x86-64 processor")
 def test_they_are_right_with_no_instructions_beyond_sse2():

@@ -49,16 +49,19 @@ def _source_digest(run_shares: Any) -> str:
 
 
 def _entry(name: str, run_shares: Any, job_at: Any) -> Callable[[int, int, int], None]:
-    """A function for Numba to compile and cache, which calls `run_shares`. Numba's cache notices edits to that
-    function's own file alone, so its name includes a digest of all the kernels' source. It gets its callees as globals,
-    since Numba cannot cache a closure that holds functions."""
+    """A function for Numba to compile and cache, which calls `run_shares`.
+
+    Numba's cache notices edits to that function's own file alone, so its name includes a digest of all the kernels'
+    source. It also includes Numba's version, since one version overwrites what another has cached under a name. The
+    function gets its callees as globals, since Numba cannot cache a closure that holds functions.
+    """
 
     def entry(first_thread: int, end_thread: int, address: int) -> None:
         _RUN_SHARES(first_thread, end_thread, _JOB_AT(address))
 
     names = {**globals(), "_RUN_SHARES": run_shares, "_JOB_AT": job_at}
     function = types.FunctionType(entry.__code__, names, name)
-    function.__qualname__ = f"{name}_{_source_digest(run_shares)[:16]}"
+    function.__qualname__ = f"{name}_{_source_digest(run_shares)[:16]}_{numba.__version__.replace('.', '_')}"
     return function
 
 
