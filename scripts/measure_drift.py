@@ -20,7 +20,8 @@ if __name__ == "__main__":
     model, tokenizer = AutoModelForCausalLM.from_pretrained(args.model), AutoTokenizer.from_pretrained(args.model)
     token_ids = tokenizer(args.text.read_text("utf-8-sig"), return_tensors="pt").input_ids[:, :SPAN]
     plan = sq.calibrate(model, args.calibration, num_samples=8)
-    contenders = [FP32, packed("6 bits", "plan", plan), *plain_formats(plan.shape)[:2]]
+    floats = [contender for contender in plain_formats(plan.shape) if contender.name in ("BF16", "FP16")]
+    contenders = [FP32, packed("6 bits", "plan", plan), *floats]
     divergences = score(model, token_ids.repeat(1, STEPS // SPAN), contenders, 1, 1).divergences[:, 0]
     for contender, kl in zip(contenders[1:], divergences[1:], strict=True):
         print(f"{contender.name}: {kl[SPAN : 2 * SPAN].mean():.2e} early, and {kl[-SPAN:].mean():.2e} late")
