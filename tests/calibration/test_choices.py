@@ -74,7 +74,8 @@ def test_a_gentle_head_that_never_decays_keeps_its_updates():
 
 def test_a_row_that_calibration_never_saw_read_still_has_a_weight():
     model = tiny_model("kimi_linear")
-    model.model.layers[0].self_attn.q_proj.weight.data[3] = 0
+    layer = model.model.layers[0].self_attn
+    layer.q_proj.weight.data[3] = layer.k_proj.weight.data[3] = 0  # A key reads a row too, to erase from it.
     for name, weight in model.named_parameters():
         if name.endswith("dt_bias"):  # The rows of a slow head would be blended anyway.
             weight.data.fill_(1)
