@@ -1,5 +1,6 @@
 import contextlib
 import functools
+from unittest import mock
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -20,11 +21,14 @@ DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1
 @contextlib.contextmanager
 def engine(folder, stepquant=True, **options):
     extra = {"additional_config": {"stepquant": stepquant}} if stepquant else {}
-    llm = LLM(folder, **{**SETTINGS, "disable_log_stats": False, **extra, **options})
+    # vLLM would collect garbage many times, for a second each. The once in its clean-up is enough.
+    with mock.patch("gc.collect"):
+        llm = LLM(folder, **{**SETTINGS, "disable_log_stats": False, **extra, **options})
     try:
         yield llm
     finally:
-        llm.llm_engine.engine_core.shutdown()
+        with mock.patch("gc.collect"):
+            llm.llm_engine.engine_core.shutdown()
         cleanup_dist_env_and_memory()
 
 
