@@ -1,5 +1,6 @@
 """A kernel that is wrong as compiled must never be used in silence."""
 
+import functools
 import logging
 
 import pytest
@@ -20,16 +21,15 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the faults ar
 
 def miscompile(monkeypatch, kernel):
     """That kernel's products on the tensor cores put their results in the wrong places."""
-    parse = driver.parse
 
     def wrongly(ptx):
-        program = parse(ptx)
+        program = driver.parse(ptx)
         if not program.parameters[0].startswith(kernel):
             return program
         swap = lambda each: each._replace(operands=[each.operands[0][::-1], *each.operands[1:]])  # noqa: E731
         return program._replace(code=[swap(each) if each.name == "mma" else each for each in program.code])
 
-    monkeypatch.setattr(driver, "parse", wrongly)
+    monkeypatch.setattr(driver, "load", functools.cache(lambda ptx: driver.translate(wrongly(ptx))))
 
 
 @formats("odd")

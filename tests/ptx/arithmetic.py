@@ -1,166 +1,105 @@
-"""The instructions that each thread does by itself. Each function takes the registers and an instruction."""
+"""The operations that give each thread one result from up to three operands.
 
-import functools
+In their formulas the operands are a, b and c as signed integers, u and v as unsigned ones, and x, y and z as floats.
+`constant` is the same for all threads. `lane` is the thread's place in its warp, and `first[i]` is thread i's `a`.
+"""
+
+import re
 
 import numpy as np
 
-from .parsing import SIZES, TYPES, UNSIGNED
+from hf_stepquant_kernels.cpu.simd.vectors import compiled, inlined
 
-OPERATIONS = {
-    "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "rem": np.fmod, "neg": np.negative,
-    "abs": np.abs, "min": np.fmin, "max": np.fmax, "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
-    "not": np.invert, "popc": np.bitwise_count, "ex2": np.exp2, "lg2": np.log2, "sqrt": np.sqrt, "rcp": np.reciprocal,
-    "tanh": np.tanh, "rsqrt": lambda a: a**-0.5, "cvta": lambda a: a, "copysign": lambda a, b: np.copysign(b, a),
-    "fma": lambda a, b, c: a * b + c, "mad": lambda a, b, c: a * b + c,
+from .registers import as_bits, as_float
+
+_INTEGERS = {
+    "mov": "a", "set": "constant", "add": "a + b", "sub": "a - b", "mul": "a * b", "mad": "a * b + c", "neg": "-a",
+    "abs": "abs(a)", "min": "min(a, b)", "max": "max(a, b)", "min.u": "min(u, v)", "max.u": "max(u, v)",
+    "div": "(a - np.fmod(a, b)) // b", "div.u": "u // v", "rem": "np.fmod(a, b)", "rem.u": "u % v",
+    "and": "a & b", "or": "a | b", "xor": "a ^ b", "not": "~a", "popc": "_count_ones(a)", "selp": "a if c else b",
+    "shl": "a << b if b < 64 else 0", "shr": "a >> min(b, 63)", "shr.u": "np.int64(u >> v) if b < 64 else 0",
+    "pack": "a | b << constant", "lop3": "_look_up(constant, a, b, c)", "prmt": "_permute(a | b << 32, c)",
+    "bfe": "a >> min(b, 63) << max(64 - c, 0) >> max(64 - c, 0) if c else 0",
+    "bfe.u": "np.int64(u >> v) & (2 << min(c, 64) - 1) - 1 if c and b < 64 else 0",
+    "eq": "a == b", "lt": "a < b", "lt.u": "u < v",
+    "eq.f": "x == y", "ne.f": "(x < y) | (x > y)", "lt.f": "x < y", "le.f": "x <= y", "nan.f": "(x != x) | (y != y)",
+    "integer": "min(max(x, y), z) if x == x else 0.0",
+    "shfl": "first[i - lane + _source(constant, lane, b & 31, c)]",
+    "redux": "_reduce(constant, first, i - lane, b)",
 }  # fmt: skip
-_KEEPING_NAN = {"min": np.minimum, "max": np.maximum}
-_ROUNDINGS = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
-_TESTS = {
-    "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal,
-    "lo": np.less, "ls": np.less_equal, "hi": np.greater, "hs": np.greater_equal,
+_FLOATS = {
+    "add.f": "x + y", "sub.f": "x - y", "mul.f": "x * y", "div.f": "x / y", "fma.f": "x * y + z", "neg.f": "-x",
+    "abs.f": "abs(x)", "min.f": "np.fmin(x, y)", "max.f": "np.fmax(x, y)", "copysign.f": "np.copysign(y, x)",
+    "min.NaN": "np.minimum(x, y)", "max.NaN": "np.maximum(x, y)", "sat": "min(max(x, 0.0), 1.0) if x == x else 0.0",
+    "ex2.f": "np.exp2(x)", "lg2.f": "np.log2(x)", "sqrt.f": "np.sqrt(x)", "rsqrt.f": "1 / np.sqrt(x)", "rcp.f": "1 / x",
+    "tanh.f": "np.tanh(x)", "rni": "np.rint(x)", "rzi": "np.trunc(x)", "rmi": "np.floor(x)", "rpi": "np.ceil(x)",
+    "float": "a", "float.u": "u",
+    "rm": "np.nextafter(np.float32(x), np.float32(-np.inf)) if np.float32(x) > x else np.float32(x)",
 }  # fmt: skip
+OPERATIONS = {name: number for number, name in enumerate(_INTEGERS | _FLOATS)}
+SHUFFLES, REDUCTIONS = ("bfly", "idx", "down", "up"), ("add", "min", "max", "and", "or", "xor")
 
 
-def _require_known(each, *known):
-    if unknown := _unknown(each.modifiers, known):
-        raise NotImplementedError(f"{unknown} in {each.text}")
+@inlined
+def _count_ones(bits):
+    count = 0
+    while bits:
+        bits, count = bits & bits - 1, count + 1
+    return count
 
 
-@functools.cache
-def _unknown(modifiers, known):
-    return {*modifiers} - {*TYPES, *known}
+@inlined
+def _look_up(table, a, b, c):
+    result = 0
+    for row in range(8):
+        result |= (a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c) & -(table >> row & 1)
+    return result
 
 
-def _without_denormals(x):
-    return np.where(abs(x) < 2.0**-126, 0 * x, x)
+@inlined
+def _permute(both, choices):
+    result = 0
+    for place in range(4):
+        choice = choices >> 4 * place
+        byte = both >> 8 * (choice & 7) & 255
+        result |= ((byte >> 7) * 255 if choice & 8 else byte) << 8 * place
+    return result
 
 
-def do_mov(registers, each):
-    (target, source), kind = each.operands, each.types[0]
-    if isinstance(source, list):
-        parts = [registers.get(x, f"b{8 * SIZES[kind] // len(source)}") for x in source]
-        registers.put(target, np.column_stack(parts).view(TYPES[kind])[:, 0])
-    elif isinstance(target, list):
-        parts = registers.get(source, kind).view(UNSIGNED[8 * SIZES[kind] // len(target)]).reshape(registers.n, -1)
-        for name, part in zip(target, parts.T, strict=True):
-            registers.put(name, part)
-    else:
-        registers.put(target, registers.get(source, kind))
+@inlined
+def _source(mode, lane, b, c):
+    """The lane that a shuffle takes its value from."""
+    segment = c >> 8 & 31
+    last = lane & segment | c & 31 & ~segment
+    source = lane ^ b if mode == 0 else lane & segment | b & ~segment if mode == 1 else lane + (b if mode == 2 else -b)
+    return source if (source >= last if mode == 3 else source <= last) else lane
 
 
-def do_cvt(registers, each):
-    _require_known(each, *_ROUNDINGS, "rn", "ftz", "sat", "rna")
-    to, of = each.types[:2]
-    x = registers.number(each.operands[1], of)
-    if to == "tf32":
-        return registers.put(each.operands[0], (x.view(np.uint32) + 0x1000) & np.uint32(0xFFFFE000))
-    if to.endswith("x2"):
-        x = np.column_stack([registers.number(each.operands[2], of), x]).reshape(-1)
-    if each.modifiers[0] in _ROUNDINGS:
-        x = _ROUNDINGS[each.modifiers[0]](x)
-    if to[0] in "su" and (x.dtype.kind == "f" or "sat" in each.modifiers):
-        x = np.nan_to_num(x.astype(np.float64)).clip(np.iinfo(TYPES[to]).min, np.iinfo(TYPES[to]).max)
-    elif "sat" in each.modifiers:
-        x = np.nan_to_num(x).clip(0, 1)
-    registers.put_number(each.operands[0], x, to)
+@inlined
+def _reduce(mode, values, start, members):
+    result, is_first = 0, True
+    for lane in range(32):
+        if members >> lane & 1:
+            a, b = result, values[start + lane]
+            result, is_first = b if is_first else (a + b, min(a, b), max(a, b), a & b, a | b, a ^ b)[mode], False
+    return result
 
 
-def do_setp(registers, each):
-    (a, b), test = (registers.number(x, each.types[0]) for x in each.operands[1:]), each.modifiers[0]
-    unordered = (a != a) | (b != b)
-    if test in ("nan", "num"):
-        result = unordered == (test == "nan")
-    else:
-        result = np.where(unordered, test.endswith("u"), _TESTS[test[:2]](a, b))
-    targets = each.operands[0].split("|")  # A pair of halves gives two predicates.
-    for target, half in zip(targets, result.reshape(registers.n, -1).T, strict=True):
-        registers.put(target, half)
+def _with_a_loop_for_each_formula():
+    """As source text, since Numba compiles one long function far sooner than sixty short ones."""
+    operands = {"a": "first[i]", "b": "second[i]", "c": "third[i]", "lane": "(i & 31)"}
+    operands |= {"u": "np.uint64(first[i])", "v": "np.uint64(second[i])"}
+    operands |= {"x": "as_float(first[i])", "y": "as_float(second[i])", "z": "as_float(third[i])"}
+    source = "def operate(operation, constant, result, first, second, third, count):"
+    for name, formula in (_INTEGERS | _FLOATS).items():
+        value = re.sub(r"\w+", lambda word: operands.get(word[0], word[0]), formula)
+        source += f"""
+    if operation == {OPERATIONS[name]}:
+        for i in range(count):
+            result[i] = {"as_bits" if name in _FLOATS else "np.int64"}({value})
+        return"""
+    exec(source, names := {**globals(), "np": np, "as_bits": as_bits, "as_float": as_float})
+    return compiled(names["operate"])
 
 
-def do_selp(registers, each):
-    a, b = (registers.get(x, each.types[0]) for x in each.operands[1:3])
-    registers.put(each.operands[0], np.where(registers.get(each.operands[3], "pred"), a, b))
-
-
-def do_prmt(registers, each):
-    _require_known(each)
-    a, b, c = (registers.get(x, "b32") for x in each.operands[1:])
-    choice = c[:, None] >> np.arange(0, 16, 4, dtype=np.uint32) & 15
-    picked = np.take_along_axis(np.column_stack([a, b]).view(np.uint8), (choice & 7).astype(np.intp), 1)
-    registers.put(each.operands[0], np.where(choice & 8, (picked >> 7) * np.uint8(255), picked).view(np.uint32)[:, 0])
-
-
-def do_lop3(registers, each):
-    (a, b, c), table = (registers.get(x, "b32") for x in each.operands[1:4]), int(each.operands[4], 0)
-    terms = [(a if i & 4 else ~a) & (b if i & 2 else ~b) & (c if i & 1 else ~c) for i in range(8) if table >> i & 1]
-    registers.put(each.operands[0], np.bitwise_or.reduce([0 * a, *terms]))
-
-
-def do_dp4a(registers, each):
-    pairs = zip(each.operands[1:3], each.types, strict=True)
-    a, b = (registers.get(x, "b32").view(TYPES[kind[0] + "8"]).astype(np.int32) for x, kind in pairs)
-    registers.put(each.operands[0], (a * b).reshape(-1, 4).sum(1, np.int32) + registers.get(each.operands[3], "s32"))
-
-
-def do_shf(registers, each):
-    low, high, by = (registers.get(x, "b32").astype(np.uint64) for x in each.operands[1:])
-    both, by = high << 32 | low, by & 31 if "wrap" in each.modifiers else by.clip(max=32)
-    registers.put(each.operands[0], (both << by >> 32 if "l" in each.modifiers else both >> by).astype(np.uint32))
-
-
-def do_bfe(registers, each):
-    a, bits = registers.get(each.operands[1], each.types[0]), 8 * SIZES[each.types[0]]
-    first, length = ((registers.get(x, "u32") & 255).astype(a.dtype) for x in each.operands[2:])
-    length = np.minimum(length, bits - first)
-    registers.put(each.operands[0], np.where(length > 0, a << bits - first - length >> bits - length, 0))
-
-
-def do_bfi(registers, each):
-    a, b, first, length = (registers.get(x, each.types[0]) for x in each.operands[1:])
-    field = ((a.dtype.type(1) << length) - 1) << first
-    registers.put(each.operands[0], b & ~field | a << first & field)
-
-
-def do_shl(registers, each):
-    a = registers.get(each.operands[1], each.types[0])
-    by = np.minimum(registers.get(each.operands[2], "u32"), 8 * a.itemsize).astype(a.dtype)
-    registers.put(each.operands[0], a << by if each.name == "shl" else a >> by)
-
-
-do_shr = do_shl
-
-
-def _multiply_wide(registers, each, a, b):
-    bits = 8 * a.itemsize
-    wide = f"{each.types[0][0]}{2 * bits}"
-    product = a.astype(TYPES[wide]) * b
-    product, kind = (product, wide) if "wide" in each.modifiers else (product >> bits, each.types[0])
-    registers.put_number(
-        each.operands[0], product + (registers.get(each.operands[3], kind) if each.name == "mad" else 0), kind
-    )
-
-
-def do_operation(registers, each):
-    """Any of `OPERATIONS`. Floats are worked out in FP64 and rounded once, so approximate ones come out exact."""
-    name, modifiers = each.name, each.modifiers
-    if name not in OPERATIONS:
-        raise NotImplementedError(each.text)
-    _require_known(each, "rn", "rm", "lo", "approx", "full", "to", "global", "wide", "hi", "ftz", "NaN", "sat", "relu")
-    kind = each.types[0]
-    # Where two types are named, all but the last operand are of the narrower.
-    values = [registers.number(x, each.types[-1]) for x in each.operands[1:-1]]
-    values.append(registers.number(each.operands[-1], kind))
-    if "wide" in modifiers or "hi" in modifiers:
-        return _multiply_wide(registers, each, *values[:2])
-    if values[0].dtype.kind == "f":
-        values = [(_without_denormals(x) if "ftz" in modifiers else x).astype(np.float64) for x in values]
-    elif name == "div":
-        return registers.put(each.operands[0], (values[0] - np.fmod(*values)) // values[1])
-    operation = _KEEPING_NAN[name] if "NaN" in modifiers else OPERATIONS[name]
-    result = functools.reduce(operation, values) if name in _KEEPING_NAN else operation(*values)  # They may take three.
-    result = np.nan_to_num(result).clip(0, 1) if "sat" in modifiers else result
-    if "rm" in modifiers:  # Round down, as libdevice's exponential does.
-        nearest = result.astype(TYPES[kind])
-        result = np.where(nearest > result, np.nextafter(nearest, -np.inf), nearest)
-    result = np.maximum(result, 0) if "relu" in modifiers else result
-    registers.put_number(each.operands[0], _without_denormals(result) if "ftz" in modifiers else result, kind)
+operate = _with_a_loop_for_each_formula()

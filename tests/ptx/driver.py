@@ -18,7 +18,9 @@ from hf_stepquant_kernels.backends import load_backend
 from hf_stepquant_kernels.triton import checking
 
 from .machine import Machine
+from .memory import Memory
 from .parsing import parse
+from .steps import translate
 
 
 class Launch(NamedTuple):
@@ -72,6 +74,11 @@ def _bits(value):
     return struct.unpack("I", struct.pack("f", value))[0] if isinstance(value, float) else int(value)
 
 
+@functools.cache
+def load(ptx):
+    return translate(parse(ptx))
+
+
 def _launch(report, kernel, *launcher_arguments):
     # Between the grid and the kernel's own arguments are the stream, the function, two kinds of metadata and two hooks.
     grid, arguments = launcher_arguments[:3], launcher_arguments[9:]
@@ -79,9 +86,9 @@ def _launch(report, kernel, *launcher_arguments):
         return
     values = list(_flat(arguments, tuple(kernel.src.signature.values())))
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
-    machine = Machine(parse(kernel.asm["ptx"]), [*map(_bits, values)], tensors, grid, kernel.metadata)
+    machine = Machine(load(kernel.asm["ptx"]), [*map(_bits, values)], Memory(tensors), grid, kernel.metadata)
     machine.run(report.counts_waits)
-    report.races.update({(kernel.name, *race): count for race, count in machine.memory.races.items()})
+    report.races.update({(kernel.name, *race): count for race, count in machine.races.items()})
     report.launches.append(Launch(kernel, machine.issued, machine.waits))
 
 

@@ -1,90 +1,126 @@
 """Global and shared memory, with the checks of bounds, alignment and races."""
 
-import collections
 import ctypes
 import gc
 import itertools
 import weakref
 
-import numba
 import numpy as np
 import torch
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from hf_stepquant_kernels.cpu.simd.vectors import bytes_at, compiled, inlined, longs_at
 
 _ACCESSES, _SCOPES = ("read", "write"), ("between programs", "between warps", "within a warp")
 _READ, _WRITE = range(2)
-_MOST_BARRIERS = 2**18
+# A thread's stamp holds 1 + its number, and how many barriers it has passed of its whole program, and of any kind.
+_COUNT_BITS = 18
+THREAD_STAMP, PROGRAM_BARRIER, WARP_BARRIER = 1 << 2 * _COUNT_BITS, (1 << _COUNT_BITS) + 1, 1
+# The columns of the table of regions. Its first row is shared memory.
+_START, _NBYTES, _DATA, _HISTORY, _COLUMNS = range(5)
+_MOST_REGIONS = 1024
+MISALIGNED, OUTSIDE_SHARED, OUT_OF_BOUNDS = 1, 2, 3
+# Between registers and memory, each thread's bytes wait in a buffer, this far apart.
+STRIDE = 40
 # Storages that kernels have reached through addresses held in memory, and not through their arguments.
 _reached = weakref.WeakSet()
+
+
+def _shuffles():
+    """For matrices of halves and of bytes, plain and transposed: where in a warp's buffer each byte of each thread of
+    each of four registers lies."""
+    places = np.arange(32)[:, None] * STRIDE + np.arange(16)
+    for shape in ((4, 8, 8, 2), (2, 16, 16, 1)):
+        yield from (places.reshape(shape).ravel(), places.reshape(shape).swapaxes(1, 2).ravel())
+
+
+SHUFFLES = np.array([*_shuffles()]).reshape(4, 4, 32, 4)
 
 
 class Fault(Exception):
     pass
 
 
-class _Region:
-    """Bytes, and for each of them the stamps of the last thread to read it and of the last to write it, or 0."""
+@intrinsic
+def _call(_, function, address, nbytes):
+    def generate(context, builder, signature, arguments):
+        kind = ir.FunctionType(ir.IntType(64), [ir.IntType(64)] * 2)
+        return builder.call(builder.inttoptr(arguments[0], kind.as_pointer()), arguments[1:])
 
-    def __init__(self, start, data):
-        self.start, self.data, self.history = start, data, np.zeros((2, len(data)), np.int64)
-
-    @classmethod
-    def of(cls, storage):
-        start = storage.data_ptr()
-        return cls(start, np.frombuffer((ctypes.c_uint8 * storage.nbytes()).from_address(start), np.uint8))
+    return types.int64(types.int64, types.int64, types.int64), generate
 
 
-@numba.njit(cache=True)
-def _stamp(number, barriers, warp_barriers):
-    """A thread's number and its counts of barriers, in one integer that is never 0."""
-    return (number + 1) * _MOST_BARRIERS**2 + barriers * _MOST_BARRIERS + warp_barriers
+@inlined
+def _judge(earlier, later, block):
+    """The bit of a scope in `_SCOPES` if nothing orders the accesses that have these two stamps, and else 0."""
+    threads = (earlier >> 2 * _COUNT_BITS) - 1 ^ (later >> 2 * _COUNT_BITS) - 1
+    if earlier == 0 or threads == 0:
+        return 0
+    if threads >= block:  # which is a power of two
+        return 1
+    counts = (earlier ^ later) >> (_COUNT_BITS if threads >= 32 else 0) & (1 << _COUNT_BITS) - 1
+    return 0 if counts else 2 if threads >= 32 else 4
 
 
-@numba.njit(cache=True)
-def _judge(earlier, later, block, races):
-    """Count a race in its place in `_SCOPES`, if nothing orders the accesses that have these two stamps."""
-    one, other = earlier // _MOST_BARRIERS**2 - 1, later // _MOST_BARRIERS**2 - 1
-    if earlier == 0 or one == other:
-        return
-    if one // block != other // block:
-        races[0] += 1
-    elif one // 32 != other // 32:
-        races[1] += (earlier ^ later) // _MOST_BARRIERS % _MOST_BARRIERS == 0
-    else:
-        races[2] += (earlier ^ later) % _MOST_BARRIERS == 0
+@inlined
+def _holds(regions, row, address, nbytes):
+    return 0 <= address - regions[row + _START] <= regions[row + _NBYTES] - nbytes
 
 
-@numba.njit(cache=True)
-def _access(start, data, history, addresses, waiting, values, access, ids, barriers, block, races):
-    """Serve the waiting threads whose addresses are in one region, and return the first that still waits, or -1.
+@compiled
+def access(regions, find, shared_nbytes, addresses, chosen, stamps, buffer, nbytes, is_write, first, count, block):
+    """Move each chosen thread's bytes to or from the buffer. `shared_nbytes` is -1 for global memory. Returns a fault
+    or 0, and a bit for each kind of race.
 
     Only a byte's last reader is remembered, so this can miss a race, but does not invent one. Storing the value that a
     byte already has is no access.
     """
-    unserved, nbytes = -1, values.shape[1]
-    for thread in np.flatnonzero(waiting):
-        offset = addresses[thread] - start
-        if not 0 <= offset <= len(data) - nbytes:
-            unserved = thread if unserved < 0 else unserved
+    races, row, shared_start = 0, _COLUMNS if shared_nbytes < 0 else 0, 0
+    for i in range(count):
+        if i & 31 == 0:
+            shared_start = (first + i) // block * max(shared_nbytes, 0)
+        if not chosen[i]:
             continue
-        waiting[thread] = False
-        stamp, judged_read, judged_write = _stamp(ids[thread], barriers[thread, 0], barriers[thread, 1]), 0, 0
+        address = addresses[i]
+        if address & nbytes - 1:
+            return MISALIGNED, races
+        if shared_nbytes >= 0:
+            if not 0 <= address <= shared_nbytes - nbytes:
+                return OUTSIDE_SHARED, races
+        elif not _holds(regions, row, address, nbytes):
+            row = _COLUMNS
+            while regions[row + _NBYTES] and not _holds(regions, row, address, nbytes):
+                row += _COLUMNS
+            if not regions[row + _NBYTES] and _call(find, address, nbytes) != 1:
+                return OUT_OF_BOUNDS, races
+        offset = address - regions[row + _START] + shared_start
+        data, values = bytes_at(regions[row + _DATA] + offset), bytes_at(buffer + i * STRIDE)
+        history, stamp, judged_read, judged_write = longs_at(regions[row + _HISTORY] + 16 * offset), stamps[i], 0, 0
         for byte in range(nbytes):
-            at = np.uint64(offset + byte)  # Numba would test a signed index for wrapping around.
-            if access == _READ:
-                values[thread, byte] = data[at]
-            elif data[at] == values[thread, byte]:
+            if not is_write:
+                values[byte] = data[byte]
+            elif data[byte] == values[byte]:
                 continue
             else:
-                data[at] = values[thread, byte]
+                data[byte] = values[byte]
                 # Neighbouring bytes mostly have one history, which needs judging only once.
-                if history[_READ, at] != judged_read:
-                    judged_read = history[_READ, at]
-                    _judge(judged_read, stamp, block, races[_READ])
-            if history[_WRITE, at] != judged_write:
-                judged_write = history[_WRITE, at]
-                _judge(judged_write, stamp, block, races[_WRITE])
-            history[access, at] = stamp
-    return unserved
+                if history[2 * byte + _READ] != judged_read:
+                    judged_read = history[2 * byte + _READ]
+                    races |= _judge(judged_read, stamp, block)
+            if history[2 * byte + _WRITE] != judged_write:
+                judged_write = history[2 * byte + _WRITE]
+                races |= _judge(judged_write, stamp, block) << len(_SCOPES)
+            history[2 * byte + is_write] = stamp
+    return 0, races
+
+
+def kinds_of_race(races, is_shared, is_write):
+    """In words, from the bits that `access` returns."""
+    for bit, (earlier, scope) in enumerate(itertools.product(_ACCESSES, _SCOPES)):
+        if races >> bit & 1:
+            yield f"{'shared' if is_shared else 'global'} {_ACCESSES[is_write]} after {earlier}, {scope}"
 
 
 def _live_storages():
@@ -97,64 +133,39 @@ def _live_storages():
                 yield each.untyped_storage()
 
 
+def _bytes_of(storage):
+    return np.frombuffer((ctypes.c_uint8 * storage.nbytes()).from_address(storage.data_ptr()), np.uint8)
+
+
 class Memory:
-    """What one launch can reach.
+    """What one launch can reach. Each byte has a history: the stamps of its last reader and its last writer, or 0."""
 
-    Attributes:
-        ids: The numbers in the launch of the threads that are running.
-        barriers: For each of them, how many barriers it has passed of its whole program, and of any kind.
-    """
+    def __init__(self, tensors):
+        self.regions, self._arrays = np.zeros((_MOST_REGIONS + 1, _COLUMNS), np.int64), {0: None}
+        self._tables = []
+        for start, storage in {x.untyped_storage().data_ptr(): x.untyped_storage() for x in tensors}.items():
+            if storage.nbytes():
+                self._add(start, data := _bytes_of(storage))
+                self._tables.append(data[: len(data) // 8 * 8].view(np.uint64).copy())
 
-    def __init__(self, tensors, block, shared_nbytes):
-        storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}
-        self.regions = [_Region.of(storage) for storage in storages.values() if storage.nbytes()]
-        self.tables = [region.data[: len(region.data) // 8 * 8].view(np.uint64).copy() for region in self.regions]
-        self.block, self.shared_nbytes = block, shared_nbytes
-        self.races = collections.Counter()
+    def _add(self, start, data, row=None):
+        row = len(self._arrays) if row is None else row
+        self._arrays[row] = data, (history := np.zeros((len(data), 2), np.int64))
+        self.regions[:-1][row] = start, len(data), data.ctypes.data, history.ctypes.data
 
-    def start(self, ids):
-        """Give some whole programs their shared memory."""
-        self.ids, self.barriers = ids, np.zeros((len(ids), 2), np.int32)
-        self.shared_starts = np.arange(len(ids)) // self.block * self.shared_nbytes
-        self.shared = _Region(0, np.full(len(ids) // self.block * self.shared_nbytes, 0xFF, np.uint8))
+    def share(self, nbytes):
+        """New shared memory, for the programs that start now."""
+        self._add(0, np.full(nbytes, 0xFF, np.uint8), row=0)
 
-    def keep(self, threads):
-        self.ids, self.barriers, self.shared_starts = (
-            x[threads] for x in (self.ids, self.barriers, self.shared_starts)
-        )
-
-    def _region_at(self, address, nbytes):
-        for region in self.regions:
-            if 0 <= address - region.start <= len(region.data) - nbytes:
-                return region
+    def find(self, address, nbytes):
+        """Add the region of an address that no argument's tensor holds, and say whether there is one."""
         for storage in itertools.chain(list(_reached), _live_storages()):
             if 0 <= address - storage.data_ptr() <= storage.nbytes() - nbytes and self._was_told_of(storage):
                 _reached.add(storage)
-                self.regions.append(_Region.of(storage))
-                return self.regions[-1]
-        return None
+                self._add(storage.data_ptr(), _bytes_of(storage))
+                return True
+        return False
 
     def _was_told_of(self, storage):
         """Whether an argument held an address in the storage. If none did, the kernel has strayed there."""
-        return any((table - np.uint64(storage.data_ptr()) < storage.nbytes()).any() for table in self.tables)
-
-    def access(self, instruction, is_shared, addresses, threads, values, is_write):
-        """Move `[threads, bytes]` values to or from the addresses of the chosen threads."""
-        nbytes, chosen = values.shape[1], addresses[threads]
-        if (chosen & (nbytes - 1)).any():
-            raise Fault(f"misaligned at {instruction.where}: {instruction.text}")
-        if is_shared and ((chosen < 0) | (chosen + nbytes > self.shared_nbytes)).any():
-            raise Fault(f"outside shared memory at {instruction.where}: {instruction.text}")
-        addresses = addresses + self.shared_starts if is_shared else addresses
-        waiting, races = threads.copy(), np.zeros((2, len(_SCOPES)), np.int64)
-        thread = waiting.argmax() if len(chosen) else -1
-        while thread >= 0:
-            region = self.shared if is_shared else self._region_at(int(addresses[thread]), nbytes)
-            if region is None:
-                raise Fault(f"out of bounds at {instruction.where}: {instruction.text}")
-            request = addresses, waiting, values, int(is_write), self.ids, self.barriers, self.block, races
-            thread = _access(region.start, region.data, region.history, *request)
-        for earlier, scope in zip(*races.nonzero(), strict=True):
-            space = "shared" if is_shared else "global"
-            kind = f"{space} {_ACCESSES[is_write]} after {_ACCESSES[earlier]}, {_SCOPES[scope]}"
-            self.races[kind, instruction.where] += 1
+        return any((table - np.uint64(storage.data_ptr()) < storage.nbytes()).any() for table in self._tables)

@@ -1,34 +1,23 @@
 """From the text of a PTX kernel to a list of instructions."""
 
-import functools
 import re
 from typing import NamedTuple
 
-import numpy as np
-
-UNSIGNED = {8: np.uint8, 16: np.uint16, 32: np.uint32, 64: np.uint64}
-# NumPy has no BF16, TF32 or pairs, so those are held as their bits.
-TYPES = {
-    "pred": np.bool_,
-    **{f"f{bits}": np.dtype(f"f{bits // 8}").type for bits in (16, 32, 64)},
-    **{f"{kind}{bits}": UNSIGNED[bits] for kind in "bu" for bits in UNSIGNED},
-    **{f"s{bits}": np.dtype(f"i{bits // 8}").type for bits in UNSIGNED},
-    **{"bf16": np.uint16, "f16x2": np.uint32, "bf16x2": np.uint32, "f32x2": np.uint64, "tf32": np.uint32},
+# The bits of each type.
+BITS = {
+    **{f"{kind}{bits}": bits for kind in "bus" for bits in (8, 16, 32, 64)},
+    **{"pred": 1, "f16": 16, "f32": 32, "f64": 64, "bf16": 16, "tf32": 32, "f16x2": 32, "bf16x2": 32, "f32x2": 64},
 }
-SIZES = {name: np.dtype(dtype).itemsize for name, dtype in TYPES.items()}
-_WITHOUT_RESULT = ("st", "stmatrix", "cp", "bra", "bar", "barrier", "ret", "prefetch")
 
 
 class Instruction(NamedTuple):
-    """`where` is the line of Python that it came from. `targets` and `sources` are registers."""
+    """`where` is the line of Python that it came from."""
 
     guard: str | None
     name: str
     modifiers: tuple[str, ...]
     types: list[str]
     operands: list[str | list[str]]
-    targets: list[str]
-    sources: list[str]
     where: str
     text: str
 
@@ -48,13 +37,10 @@ def _instruction(text, where):
     operands = [each.strip() for each in re.findall(r"\{[^}]*\}|\[[^]]*\]|[^,\s][^,]*", rest)]
     operands = [re.findall(r"[^{},\s]+", each) if each[0] == "{" else each for each in operands]
     name, *modifiers = opcode.split(".")
-    targets = listed(operands[0]) if operands and name not in _WITHOUT_RESULT else []
-    sources = re.findall(r"%\w+", f"{guard} {operands[bool(targets) :]}")
-    types = [each for each in modifiers if each in TYPES]
-    return Instruction(guard, name, tuple(modifiers), types, operands, targets, sources, where, text)
+    types = [each for each in modifiers if each in BITS]
+    return Instruction(guard, name, tuple(modifiers), types, operands, where, text)
 
 
-@functools.cache
 def parse(ptx):
     files = dict(re.findall(r'\.file\s+(\d+) "(?:[^"]*/)?([^"/]*)"', ptx))
     head, body = re.search(r"\.entry \w+\((.*?)\)[^{]*\{(.*?)\n\$L__func_end", ptx, re.S).groups()

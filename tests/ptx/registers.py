@@ -1,76 +1,99 @@
-"""The registers of every thread of a launch, each as one NumPy vector."""
+"""Reading and writing one register of many threads. Each thread holds a register in 64 bits.
+
+Whatever a register holds, arithmetic gets an int64, or the bits of an FP64 number. A result is rounded once, as it is
+written, so approximate instructions come out exact.
+"""
 
 import functools
 
 import numpy as np
 
-from .parsing import SIZES, TYPES, UNSIGNED
+from hf_stepquant_kernels.cpu.simd.vectors import compiled, inlined
 
+from .parsing import BITS
 
-def to_bf16(x):
-    bits = x.astype(np.float32).view(np.uint32)
-    return np.where(np.isnan(x), 0x7FFF, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
-
-
-def from_bf16(x):
-    return (x.astype(np.uint32) << 16).view(np.float32)
+UNSIGNED, SIGNED, NEGATED, F16, BF16, TF32, F32, F32_FTZ, F64 = range(9)
+_FORMS = {"f16": F16, "bf16": BF16, "tf32": TF32, "f32": F32, "f32.ftz": F32_FTZ, "f64": F64, "!pred": NEGATED}
+_HALVES = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
 
 @functools.cache
-def _width_of(name):
-    return {"%rs": 16, "%r": 32, "%rd": 64}.get(name.rstrip("0123456789"))
+def kind_of(name, part=0):
+    """One integer for a type, and for which `part` of a register holds it."""
+    bits = BITS[name.strip("!").removesuffix(".ftz")]
+    return _FORMS.get(name, SIGNED if name[0] == "s" else UNSIGNED) << 16 | part * bits << 8 | bits
 
 
-class Registers:
-    """`mask` has the threads of the current instruction, and `is_masked` says that others are still running."""
+@inlined
+def as_float(bits):
+    return np.int64(bits).view(np.float64)
 
-    def __init__(self, threads):
-        self.n, self.values, self.literals = threads, {}, {}
-        self.mask, self.is_masked = np.ones(threads, bool), False
 
-    def keep(self, threads):
-        self.values, self.literals = {name: value[threads] for name, value in self.values.items()}, {}
-        self.n = int(threads.sum())
+@inlined
+def as_bits(x):
+    return np.float64(x).view(np.int64)
 
-    def _literal(self, text, kind):
-        if text[:2].lower() in ("0f", "0d"):
-            return np.full(self.n, int(text[2:], 16), UNSIGNED[4 * (len(text) - 2)]).view(TYPES[kind])
-        value = int(text.rstrip("U"), 0)
-        if kind == "pred":
-            return np.full(self.n, value != 0)
-        return np.full(self.n, value % 2 ** (8 * SIZES[kind]), UNSIGNED[8 * SIZES[kind]]).view(TYPES[kind])
 
-    def get(self, operand, kind):
-        if (value := self.values.get(operand)) is not None:
-            if kind == "pred":
-                return value
-            return value.astype(UNSIGNED[8 * SIZES[kind]], copy=False).view(TYPES[kind])
-        if operand[0] == "!":
-            return ~self.get(operand[1:], kind)
-        if "+" in operand:
-            return sum(self.get(part, kind) for part in operand.split("+"))
-        literal = operand if operand[0] in "-0123456789" else "-1"  # A register that was never set is all ones.
-        if (literal, kind) not in self.literals:
-            self.literals[literal, kind] = self._literal(literal, kind)
-        return self.literals[literal, kind]
+@inlined
+def _without_denormals(x):
+    return 0 * x if abs(x) < 2.0**-126 else x
 
-    def put(self, name, value):
-        if value.dtype.kind in "iu":
-            value = value.astype(UNSIGNED[_width_of(name) or 8 * value.itemsize], copy=False)
-        elif value.dtype.kind == "f":
-            value = value.view(UNSIGNED[8 * value.itemsize])
-        if self.is_masked:
-            old = self.values.get(name)
-            value = np.where(self.mask, value, ~value.dtype.type(0) if old is None else old.astype(value.dtype))
-        self.values[name] = np.ascontiguousarray(value)
 
-    def number(self, operand, kind):
-        """As `get`, with BF16 as FP32, and a pair as two neighbouring entries."""
-        x = self.get(operand, kind)
-        if kind.endswith("x2"):
-            x, kind = x.view(TYPES[kind[:-2]]), kind[:-2]
-        return from_bf16(x) if kind == "bf16" else x
+@inlined
+def _to_f16(x):
+    size, sign = abs(x), as_bits(x) >> 48 & 0x8000
+    if not size < 65520:
+        return sign | (0x7E00 if x != x else 0x7C00)
+    if size < 2.0**-14:
+        return sign | np.int64(np.rint(size * 2.0**24))
+    bits = as_bits(size)
+    return sign | (bits + 2**41 - 1 + (bits >> 42 & 1) >> 42) - (1023 - 15 << 10)
 
-    def put_number(self, name, x, kind):
-        x = to_bf16(x) if kind.startswith("bf16") else x.astype(TYPES[kind.removesuffix("x2")], copy=False)
-        self.put(name, x.view(TYPES[kind]) if kind.endswith("x2") else x)
+
+@inlined
+def _to_f32(x):
+    return np.int64(np.float32(x).view(np.uint32))
+
+
+@inlined
+def _to_bf16(x):
+    return 0x7FFF if x != x else _to_f32(x) + 0x7FFF + (_to_f32(x) >> 16 & 1) >> 16
+
+
+@compiled
+def read(values, register, kind, count):
+    form, shift, bits = kind >> 16, kind >> 8 & 255, kind & 255
+    mask = (2 << bits - 1) - 1
+    if form == F16:
+        for i in range(count):
+            values[i] = as_bits(_HALVES[register[i] >> shift & 0xFFFF])
+    elif F16 < form < F64:
+        mask = 0xFFFFE000 if form == TF32 else mask
+        for i in range(count):
+            x = np.float64(np.uint32((register[i] >> shift & mask) << 32 - bits).view(np.float32))
+            values[i] = as_bits(_without_denormals(x) if form == F32_FTZ else x)
+    else:
+        sign = 1 << bits - 1 if form == SIGNED else 0
+        flip = 1 if form == NEGATED else sign
+        for i in range(count):
+            values[i] = (register[i] >> shift & mask ^ flip) - sign
+
+
+@compiled
+def write(register, values, kind, chosen, count):
+    """Only for the `chosen` threads. `values` is spoilt."""
+    form = kind >> 16
+    if form == F16:
+        for i in range(count):
+            values[i] = _to_f16(as_float(values[i]))
+    elif form == BF16:
+        for i in range(count):
+            values[i] = _to_bf16(as_float(values[i]))
+    elif form in (F32, F32_FTZ):
+        for i in range(count):
+            x = as_float(values[i])
+            values[i] = _to_f32(_without_denormals(x) if form == F32_FTZ else x)
+    elif kind & 255 < 64:
+        read(values, values, kind, count)
+    for i in range(count):
+        register[i] ^= (register[i] ^ values[i]) & -chosen[i]
