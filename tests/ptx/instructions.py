@@ -288,12 +288,13 @@ def do_cp(each):
     """An asynchronous copy to shared memory, which is made at once. It reads all its bytes, or fills in zeros."""
     if each.modifiers[1] in ("commit_group", "wait_group", "wait_all"):
         return do_prefetch(each)
-    if each.modifiers[1] not in ("ca", "cg") or each.guard:
+    if each.modifiers[1] not in ("ca", "cg"):
         raise NotImplementedError
     words, reads = [f"%%{index}" for index in range(int(each.operands[2], 0) // 4)], _as("%%reads", "pred")
+    nbytes = _as(each.operands[-1], "u32")
     return [
         *(_step("set", _as(word, "b32")) for word in words),
-        _step("lt", reads, _number(0), _as(each.operands[-1], "u32")),
+        *_chain(reads, "u32", ("lt", _number(0), nbytes), ("and", _as(each.guard or "1", "pred"))),
         _access(LOAD, each.operands[1], words, "b32", 0)._replace(guard=reads),
         _access(STORE, each.operands[0], words, "b32", SHARED),
     ]
