@@ -18,7 +18,7 @@ from hf_stepquant_kernels.backends import load_backend
 from hf_stepquant_kernels.triton import checking
 
 from .machine import Machine
-from .memory import Memory
+from .memory import Memory, noted_address
 from .parsing import parse
 from .steps import translate
 
@@ -109,9 +109,11 @@ def _launching_by(launch, architecture):
         yield report
 
 
+@contextlib.contextmanager
 def on_ptx(architecture):
     """A context that gives a `Report`. TRITON_INTERPRET must not have been 1 when the kernels were imported."""
-    return _launching_by(_launch, architecture)
+    with _launching_by(_launch, architecture) as report, mock.patch.object(torch.Tensor, "data_ptr", noted_address):
+        yield report
 
 
 @contextlib.contextmanager

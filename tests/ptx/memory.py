@@ -1,7 +1,6 @@
 """Global and shared memory, with the checks of bounds, alignment and races."""
 
 import ctypes
-import gc
 import itertools
 import weakref
 
@@ -24,8 +23,7 @@ _MOST_REGIONS = 1024
 MISALIGNED, OUTSIDE_SHARED, OUT_OF_BOUNDS = 1, 2, 3
 # Between registers and memory, each thread's bytes wait in a buffer, this far apart.
 STRIDE = 40
-# Storages that kernels have reached through addresses held in memory, and not through their arguments.
-_reached = weakref.WeakSet()
+_addressed = weakref.WeakSet()
 
 
 def _shuffles():
@@ -123,14 +121,10 @@ def kinds_of_race(races, is_shared, is_write):
             yield f"{'shared' if is_shared else 'global'} {_ACCESSES[is_write]} after {earlier}, {scope}"
 
 
-def _live_storages():
-    """The newest come first, since an engine has millions of objects and the storage that is sought is seldom old."""
-    gc.unfreeze()  # vLLM freezes the objects of its start-up, which hides them.
-    kinds = {torch.Tensor, torch.nn.Parameter}
-    for generation in range(3):
-        for each in reversed(gc.get_objects(generation)):
-            if type(each) in kinds and each.is_cpu and torch._C._has_storage(each):
-                yield each.untyped_storage()
+def noted_address(tensor):
+    """Stands in for `Tensor.data_ptr`, so that a kernel can follow an address that it finds in memory."""
+    _addressed.add(tensor.untyped_storage())
+    return torch._C.TensorBase.data_ptr(tensor)
 
 
 def _bytes_of(storage):
@@ -159,9 +153,8 @@ class Memory:
 
     def find(self, address, nbytes):
         """Add the region of an address that no argument's tensor holds, and say whether there is one."""
-        for storage in itertools.chain(list(_reached), _live_storages()):
+        for storage in list(_addressed):
             if 0 <= address - storage.data_ptr() <= storage.nbytes() - nbytes and self._was_told_of(storage):
-                _reached.add(storage)
                 self._add(storage.data_ptr(), _bytes_of(storage))
                 return True
         return False
