@@ -1,6 +1,8 @@
 """These tests run the real engine on the CPU, and Triton's kernels, vLLM's and ours, as compiled code."""
 
+import multiprocessing
 import os
+from unittest import mock
 
 os.environ |= {
     "TRITON_INTERPRET": "0",
@@ -41,6 +43,21 @@ def _through_fp32(function):
 if not torch.cpu._is_avx512_bf16_supported():
     for name in ("linear", "conv1d"):
         setattr(torch.nn.functional, name, _through_fp32(getattr(torch.nn.functional, name)))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fewer_imports():
+    """vLLM starts a new Python to inspect each model class, and one for each worker. Each would import vLLM again.
+
+    Here the workers are forked from a process that has imported only vLLM, so each must still load the plugin.
+    """
+    workers = multiprocessing.get_context("forkserver")
+    workers.set_forkserver_preload(["vllm.v1.executor.multiproc_executor", "vllm.v1.worker.cpu_worker"])
+    with (
+        mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect()),
+        mock.patch("vllm.v1.executor.multiproc_executor.get_mp_context", return_value=workers),
+    ):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -21,7 +21,7 @@ DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1
 @contextlib.contextmanager
 def engine(folder, stepquant=True, **options):
     extra = {"additional_config": {"stepquant": stepquant}} if stepquant else {}
-    # vLLM would collect garbage many times, for a second each. The once in its clean-up is enough.
+    # vLLM would collect garbage many times, for a second each, and these models are too small to need it.
     with mock.patch("gc.collect"):
         llm = LLM(folder, **{**SETTINGS, "disable_log_stats": False, **extra, **options})
     try:
@@ -29,7 +29,7 @@ def engine(folder, stepquant=True, **options):
     finally:
         with mock.patch("gc.collect"):
             llm.llm_engine.engine_core.shutdown()
-        cleanup_dist_env_and_memory()
+            cleanup_dist_env_and_memory()
 
 
 def counted(llm, name):
@@ -63,19 +63,21 @@ def _exact_model(folder):
     return AutoModelForCausalLM.from_pretrained(folder)
 
 
-@torch.no_grad()
 def reference(prompt, generated, folder=ASSETS / "gdn"):
     """The log-probabilities of the generated tokens, by transformers in FP32."""
-    logits = _exact_model(folder)(torch.tensor([[*prompt, *generated]]), use_cache=False).logits[
-        0, len(prompt) - 1 : -1
-    ]
+    return _reference(tuple(prompt), tuple(generated), folder)
+
+
+@functools.cache
+@torch.no_grad()
+def _reference(prompt, generated, folder):
+    token_ids = torch.tensor([prompt + generated[:-1]])
+    logits = _exact_model(folder)(token_ids, use_cache=False, logits_to_keep=len(generated)).logits[0]
     return logits.log_softmax(-1)[range(len(generated)), generated]
 
 
 def mean_error(results, folder=ASSETS / "gdn"):
-    errors = [
-        log_probabilities(x) - reference(x.prompt_token_ids, list(x.outputs[0].token_ids), folder) for x in results
-    ]
+    errors = [log_probabilities(x) - reference(x.prompt_token_ids, x.outputs[0].token_ids, folder) for x in results]
     return float(torch.cat(errors).abs().mean())
 
 
