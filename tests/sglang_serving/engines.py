@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import importlib
 import multiprocessing
 import os
@@ -13,6 +14,7 @@ from pathlib import Path
 import sglang
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from triton.runtime.cache import triton_key
 
 from ..helpers import ASSETS
 from ..mamba2_models import granite
@@ -56,6 +58,7 @@ def _serve(pipe, log, variables, options):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), descriptor)
     sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__  # pytest has put its own there.
     os.environ.update(variables)
+    gc.freeze()  # SGLang collects garbage as it starts, which would visit all that this process has inherited.
     multiprocessing.set_start_method("fork", force=True)  # Each spawned process would import SGLang again.
     multiprocessing.set_start_method = lambda *_, **__: None
     try:
@@ -94,7 +97,8 @@ class Engine:
 
 @contextlib.contextmanager
 def engine(model, plan="1", stand_ins="", variables=None, **options):
-    importlib.import_module("sglang.srt.entrypoints.engine")  # Once here, and not in each engine's process.
+    # Both take seconds, so they are done once here, and not in each engine's process.
+    importlib.import_module("sglang.srt.entrypoints.engine"), triton_key()
     with tempfile.TemporaryDirectory() as folder:
         (log := Path(folder, "log")).touch()
         stand_ins += " drafts.enable" * ("speculative_algorithm" in options)
