@@ -13,21 +13,21 @@ from hf_stepquant.evaluation.baselines import round_rows
 from .helpers import ASSETS, generate
 from .plain_decoding import SimulatedCache, decode, divergence
 
-PROMPT_LENGTH = 64
+PROMPT_LENGTH, LENGTH = 64, 256
 
 
 class Demo:
-    def __init__(self, name):
+    def __init__(self, name, stride=5000):
         self.folder = ASSETS / name
         self.model = AutoModelForCausalLM.from_pretrained(self.folder)
         self.tokenizer = AutoTokenizer.from_pretrained(self.folder)
         tokens = self.tokenizer((ASSETS / "heldout.txt").read_text("utf-8"), return_tensors="pt").input_ids[0]
-        self.token_ids = tokens.unfold(0, PROMPT_LENGTH + 192, 5000)
+        self.token_ids = tokens.unfold(0, LENGTH, stride)
         self.exact = self.decode(DynamicCache(config=self.model.config))
-        self.paper, self.readout = (
-            sq.collect_statistics(self.model, ASSETS / "calibration.txt", method=method, num_samples=4, seq_len=512)
-            for method in ("paper", "readout")
-        )
+        self.readout = self.statistics()
+
+    def statistics(self, **options):
+        return sq.collect_statistics(self.model, ASSETS / "calibration.txt", num_samples=4, seq_len=512, **options)
 
     def decode(self, cache):
         return decode(self.model, self.token_ids, cache, PROMPT_LENGTH)
@@ -46,7 +46,7 @@ def demo(request):
 
 def test_the_model_is_small_trained_and_depends_on_its_state(demo):
     assert sum(path.stat().st_size for path in demo.folder.iterdir()) < 8e6
-    assert demo.paper.shape.geometry.key_dim == 128 and demo.paper.shape.geometry.value_dim in (64, 128)
+    assert demo.readout.shape.geometry.key_dim == 128 and demo.readout.shape.geometry.value_dim in (64, 128)
     assert demo.loss(demo.exact) < 3.5  # Guessing costs 7.6 nats.
     stateless = demo.decode(SimulatedCache(demo.model.config, lambda state: torch.zeros_like(state)))
     print(f"{demo.folder.name}: {demo.loss(demo.exact):.2f} nats a token, {demo.loss(stateless):.2f} with no state")
@@ -55,7 +55,7 @@ def test_the_model_is_small_trained_and_depends_on_its_state(demo):
 
 @pytest.mark.parametrize(("nominal", "shrinkage"), [(6, 5), (4, 7)])
 def test_the_default_method_beats_the_papers_at_equal_bytes(demo, nominal, shrinkage):
-    published = demo.paper.plan(nominal)
+    published = demo.statistics(method="paper").plan(nominal)
     default = demo.readout.plan(published.bits_per_value)
     assert default.nbytes_per_request <= published.nbytes_per_request < 4 * published.shape.values / shrinkage
     assert 5 * demo.kl(default) < demo.kl(published) < 0.2
@@ -68,10 +68,12 @@ def test_no_plan_at_all_beats_int8(demo):
 
 def test_the_measured_choices_beat_plans_without_them(demo):
     """The rival has what version 1 plans had: their widths and weights, and int8 updates."""
+    is_gdn = demo.readout.shape.geometry.gate != "kda"
+    # With no basis the gain is about 1.2, and five sequences put it anywhere from 1.1 to 1.5. So read the whole text.
+    demo = demo if is_gdn else Demo("kda", stride=LENGTH)
     with mock.patch("hf_stepquant.calibration.readout.head_sensitivity", return_value=torch.ones(3, 1, 1)):
-        plain = sq.collect_statistics(demo.model, ASSETS / "calibration.txt", basis=False, num_samples=4, seq_len=512)
+        plain = demo.statistics(basis=False)
     plain = dataclasses.replace(plain, widths=(2, 4, 6, 8), distortion=plain.distortion[..., 1:5])
-    is_gdn = plain.shape.geometry.gate != "kda"
     assert bool(demo.readout.basis) == is_gdn
     for bits, gain in {3: 2, 4: 1.7, 8: 5}.items() if is_gdn else {4: 1.15}.items():
         with mock.patch("hf_stepquant.calibration.widths.UPDATE_BITS", (8,)):
