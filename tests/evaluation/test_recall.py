@@ -1,4 +1,5 @@
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_stepquant as sq
 from hf_stepquant.evaluation import evaluate_recall
+from hf_stepquant.evaluation.contenders import FP32, packed
 from hf_stepquant.evaluation.probes import make_probes, word_ids
 
 from ..helpers import ASSETS
@@ -46,11 +48,12 @@ def test_the_model_recalls_through_its_state_alone_and_near_its_limit(recaller):
 def test_six_bits_lose_under_one_point_of_recall_and_two_lose_many(recaller):
     model, words = recaller
     statistics = sq.collect_statistics(model, make_probes(words, 4, 4096, seed=5).token_ids)
-    for bits, (least, most) in {6: (-0.01, 0.01), 2: (0.1, 1)}.items():
-        fp32, ours = evaluate_recall(model, plan=statistics.plan(bits), baselines=False, batch_size=8)["states"]
-        assert least < fp32["recall"] - ours["recall"] < most
-    _, ours = evaluate_recall(model, plan=statistics.plan(4), baselines=False, batch_size=8)["states"]
-    assert ours["by_distance"][-1] > 0.85  # Rows that shrink at each flush leave 75% of the oldest pairs.
+    contenders = [FP32, *(packed(f"{bits} bits", "plan", statistics.plan(bits)) for bits in (6, 4, 2))]
+    with mock.patch("hf_stepquant.evaluation.recall.under_test", return_value=contenders):  # One run serves them all.
+        fp32, six, four, two = evaluate_recall(model, baselines=False, batch_size=8)["states"]
+    assert abs(fp32["recall"] - six["recall"]) < 0.01
+    assert fp32["recall"] - two["recall"] > 0.1
+    assert four["by_distance"][-1] > 0.85  # Rows that shrink at each flush leave 75% of the oldest pairs.
 
 
 @pytest.mark.parametrize(("name", "fails"), [("recall", False), ("gdn", True)])
