@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import hf_stepquant_kernels as kernels
+from hf_stepquant.benchmark.dense import dense_step
 from hf_stepquant.calibration.synthetic import synthetic_statistics
 from hf_stepquant.plan import StateShape
 from hf_stepquant_kernels import Geometry, Layout, Token
@@ -75,19 +76,19 @@ def relative_errors(
 
     Where a state only shrinks, the norm below the line is held at 1e-7 a value, the least that the format promises.
     """
-    heads = layouts[0].spec.geometry.value_heads
     exact, tokens = sequence(layouts[0].spec.geometry, cases, torch.Generator().manual_seed(0))
     packed = [(kernels.pack(exact, layout, backend), layout) for layout in layouts]
 
+    def length(states: Tensor) -> Tensor:
+        return states.norm(dim=-1).double().flatten(1).norm(dim=1)
+
     def errors() -> Tensor:
-        dense = torch.stack([kernels.unpack(pages, layout, backend) for pages, layout in packed]).double()
-        return (dense - exact).flatten(2).norm(dim=2) / exact.double().flatten(1).norm(dim=1).clamp(min=1e-7 * DIM)
+        lengths = [length(kernels.unpack(pages, layout, backend).sub_(exact)) for pages, layout in packed]
+        return torch.stack(lengths) / length(exact).clamp(min=1e-7 * DIM)
 
     history = [errors()]
     for step, token in zip(range(1, steps + 1), tokens, strict=False):
-        key = kernels.normalize(token.key)[..., None]
-        exact *= token.log_decay.exp().view(len(cases), heads, -1, 1)
-        exact.addcmul_(key, token.beta[..., None, None] * (token.value[..., None, :] - key.mT @ exact))
+        dense_step(exact, token, "cpu")
         for pages, layout in packed:
             kernels.decode(pages, token, layout, backend)
         if step % (steps // samples) == 0:
