@@ -65,11 +65,13 @@ def test_a_gentle_head_that_never_decays_keeps_its_updates():
     layout = sq.calibrate(model, random_ids(2, 256), basis=False).layout(0)
 
     state = torch.zeros(1, 6, 128, 128)
-    pages, log_decay, beta = kernels.pack(state, layout, "cpu"), torch.zeros(1, 6), torch.full((1, 6), 1e-3)
-    for _ in range(65_536):
-        token = kernels.Token(*torch.randn(3, 1, 6, 128), log_decay, beta)
-        kernels.decode(pages, token, layout, "cpu"), dense_step(state, token, "cpu")
-    assert relative_error(kernels.unpack(pages, layout, "cpu")[0, 0], state[0, 0]) < 0.1
+    pages, exact = kernels.pack(state, layout, "cpu"), state[:, :1]
+    for _ in range(64):
+        tokens = kernels.Token(*torch.randn(3, 1024, 6, 128), torch.zeros(1024, 6), torch.full((1024, 6), 1e-3))
+        kernels.decode(pages, tokens, layout, "cpu", kernels.Requests(starts=torch.tensor([0, 1024])))
+        for token in zip(*(x[:, None, :1] for x in tokens), strict=True):
+            dense_step(exact, kernels.Token(*token), "cpu")
+    assert relative_error(kernels.unpack(pages, layout, "cpu")[0, 0], exact[0, 0]) < 0.1
 
 
 def test_a_row_that_calibration_never_saw_read_still_has_a_weight():
