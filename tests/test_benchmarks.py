@@ -17,6 +17,8 @@ from hf_stepquant_cli.main import app
 from .helpers import ROOT
 
 QUICK = ["bench", "--device", "cpu", "--no-model", "--batch", "1", "--state-mib", "1", "--rounds", "2"]
+# The first four only call checks that tests/compiled runs on compiled code. The last two run through the script.
+TESTED_ELSEWHERE = {"kernels_bf16", "kernels_fp16", "kernels_odd", "pool", "side_stream", "sweep"}
 
 
 def test_bench_reports_every_contender_for_both_gates():
@@ -57,13 +59,20 @@ def gpu_check(folder, *arguments):
 
 
 @pytest.mark.slow
-def test_the_gpu_check_passes_in_the_interpreter(tmp_path):
-    # These parts only call checks that tests/compiled runs on compiled code, and would take minutes here.
-    elsewhere = {"kernels_bf16", "kernels_fp16", "kernels_odd", "pool"}
-    status, parts = gpu_check(tmp_path, "--interpret", "--parts", *(set(PARTS) - elsewhere))
-    assert parts.pop("side_stream")["status"] == "skipped"
-    assert [part for part in parts.values() if part["status"] != "passed" or not part["results"]] == []
-    assert status == 0
+def test_the_gpu_check_runs_its_parts_and_reports_them(tmp_path):
+    status, parts = gpu_check(tmp_path, "--interpret", "--parts", "side_stream", "sweep")
+    assert (status, parts["side_stream"]["status"], parts["sweep"]["status"]) == (0, "skipped", "passed")
+    assert parts["sweep"]["results"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="on a GPU, run scripts/gpu_check")
+@pytest.mark.parametrize("part", [part for part in PARTS if part not in TESTED_ELSEWHERE])
+def test_each_other_part_of_the_gpu_check_passes_in_the_interpreter(part):
+    pytest.importorskip("triton")
+    from gpu_checks import parts
+
+    assert [json.dumps(result) for result in parts.PARTS[part]()]
 
 
 @pytest.mark.slow
