@@ -74,6 +74,7 @@ def test_the_examples_run(readers_folder, page):
             ran += 1
         for command in re.findall(r"^hf-stepquant (?!serve)(.*)", code, re.MULTILINE):  # tests/serving runs that.
             shorter = ["--max-new-tokens", 8] * command.startswith(("eval", "generate"))
+            shorter += ["--num-samples", 2] * ("--recall" in command)
             assert invoke(*shlex.split(command, comments=True), *shorter).stdout
             ran += 1
     assert ran
