@@ -1,6 +1,8 @@
 """Servers and notebooks: threads, several models, many calls, interruptions."""
 
+import ctypes
 import gc
+import platform
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -63,6 +65,8 @@ def test_memory_is_flat_over_1000_calls(family, method):
         for _ in range(calls):
             generate(model, token_ids, 3)
         gc.collect()
+        if platform.libc_ver()[0] == "glibc":  # A leak could hide in freed memory that malloc has kept.
+            ctypes.CDLL(None).malloc_trim(0)
         return psutil.Process().memory_info().rss, len(gc.get_objects())
 
     (nbytes, objects), (later_nbytes, later_objects) = held_after(50), held_after(1000)
