@@ -129,6 +129,7 @@ def test_inspect_needs_no_weights(calibrated):
     assert estimate["estimated"] and estimate["memory"]["packed"]["state"] == 7 * estimate["plan"]["nbytes"]
 
 
+@pytest.mark.slow
 def test_inspect_knows_published_models_with_no_network(tmp_path):
     command = "inspect", "qwen3.5-0.8b", "--context", 256, "--weight-bits", 4, "--attention-bits", 4
     printed = invoke(*command, "--plots", tmp_path).stdout
@@ -139,6 +140,7 @@ def test_inspect_knows_published_models_with_no_network(tmp_path):
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
+@pytest.mark.slow
 def test_inspect_leaves_the_engine_its_reserve_and_ends_with_a_verdict(engine):
     command = "inspect", "qwen3.5-9b", "--gpu-gib", 48, "--engine", engine, "--context"
     short, narrow = report(*command, 1024), report(*command, 1024, "--kv-cache-dtype", "fp8")

@@ -66,6 +66,7 @@ def test_no_plan_at_all_beats_int8(demo):
     assert demo.kl(None) < divergence(demo.exact, demo.decode(int8)).mean()
 
 
+@pytest.mark.slow
 def test_the_measured_choices_beat_plans_without_them(demo):
     """The rival has what version 1 plans had: their widths and weights, and int8 updates."""
     is_gdn = demo.readout.shape.geometry.gate != "kda"

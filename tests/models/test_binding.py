@@ -133,6 +133,7 @@ def test_generate_batch_points_to_vllm(model, plan):
         model.generate_batch([[3, 4, 5]], GenerationConfig(max_new_tokens=2))
 
 
+@pytest.mark.slow
 def test_renamed_hooks_are_named_and_cost_only_their_own_features(tmp_path):
     code = """if True:
         import json, logging, sys

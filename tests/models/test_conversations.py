@@ -75,6 +75,7 @@ def test_quantised_attention_resumes_without_rounding_again(model, attention, le
     assert_same_future(model, cache, Cache.from_pretrained(tmp_path, model))
 
 
+@pytest.mark.slow
 def test_another_process_continues_bit_for_bit_from_a_file_of_about_the_caches_size(tmp_path):
     model, token_ids = AutoModelForCausalLM.from_pretrained(ASSETS / "gdn"), torch.randint(2048, (1, 40))
     sq.attach(model, plan := sq.calibrate(model, ASSETS / "calibration.txt", bits=4, num_samples=2, seq_len=128))

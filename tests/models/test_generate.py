@@ -127,6 +127,7 @@ def test_copies_of_a_model_and_its_cache_go_on_independently(planned, duplicate)
     assert torch.equal(forward(other_model, token, other_cache), forward(planned, token, cache))
 
 
+@pytest.mark.slow
 def test_other_caches_give_bit_for_bit_what_they_did_before_the_import():
     code = """
 import torch

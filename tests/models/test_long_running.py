@@ -89,6 +89,7 @@ def test_an_interrupted_calibration_leaves_nothing_behind(model, method, error):
     assert torch.equal(model.eval()(token_ids).logits, expected)
 
 
+@pytest.mark.slow
 def test_importing_again_is_harmless():
     code = """
 import importlib, sys

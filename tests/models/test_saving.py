@@ -28,6 +28,7 @@ def saved(tmp_path):
 
 
 @pytest.mark.parametrize("early", [True, False], ids=["imported before loading", "imported after loading"])
+@pytest.mark.slow
 def test_a_new_process_generates_with_the_saved_plan(saved, early):
     model, folder = saved
     code = f"""
