@@ -1,6 +1,7 @@
 """Integration tests on the trained models."""
 
 import dataclasses
+import functools
 from unittest import mock
 
 import pytest
@@ -24,7 +25,14 @@ class Demo:
         tokens = self.tokenizer((ASSETS / "heldout.txt").read_text("utf-8"), return_tensors="pt").input_ids[0]
         self.token_ids = tokens.unfold(0, LENGTH, stride)
         self.exact = self.decode(DynamicCache(config=self.model.config))
-        self.readout = self.statistics()
+
+    @functools.cached_property
+    def readout(self):
+        return self.statistics()
+
+    @functools.cached_property
+    def paper(self):
+        return self.statistics(method="paper")
 
     def statistics(self, **options):
         return sq.collect_statistics(self.model, ASSETS / "calibration.txt", num_samples=4, seq_len=512, **options)
@@ -55,7 +63,7 @@ def test_the_model_is_small_trained_and_depends_on_its_state(demo):
 
 @pytest.mark.parametrize(("nominal", "shrinkage"), [(6, 5), (4, 7)])
 def test_the_default_method_beats_the_papers_at_equal_bytes(demo, nominal, shrinkage):
-    published = demo.statistics(method="paper").plan(nominal)
+    published = demo.paper.plan(nominal)
     default = demo.readout.plan(published.bits_per_value)
     assert default.nbytes_per_request <= published.nbytes_per_request < 4 * published.shape.values / shrinkage
     assert 5 * demo.kl(default) < demo.kl(published) < 0.2
@@ -71,7 +79,7 @@ def test_the_measured_choices_beat_plans_without_them(demo):
     """The rival has what version 1 plans had: their widths and weights, and int8 updates."""
     is_gdn = demo.readout.shape.geometry.gate != "kda"
     # With no basis the gain is about 1.2, and five sequences put it anywhere from 1.1 to 1.5. So read the whole text.
-    demo = demo if is_gdn else Demo("kda", stride=LENGTH)
+    judge = demo if is_gdn else Demo("kda", stride=LENGTH)
     with mock.patch("hf_stepquant.calibration.readout.head_sensitivity", return_value=torch.ones(3, 1, 1)):
         plain = demo.statistics(basis=False)
     plain = dataclasses.replace(plain, widths=(2, 4, 6, 8), distortion=plain.distortion[..., 1:5])
@@ -79,7 +87,7 @@ def test_the_measured_choices_beat_plans_without_them(demo):
     for bits, gain in {3: 2, 4: 1.7, 8: 5}.items() if is_gdn else {4: 1.15}.items():
         with mock.patch("hf_stepquant.calibration.widths.UPDATE_BITS", (8,)):
             rival = plain.plan(bits)
-        assert gain * demo.kl(demo.readout.plan(bits)) < demo.kl(rival), bits
+        assert gain * judge.kl(demo.readout.plan(bits)) < judge.kl(rival), bits
 
 
 @pytest.mark.skipif(not hasattr(DynamicCache, "get_recurrent_states_to_keep"), reason="needs transformers 5.25")
