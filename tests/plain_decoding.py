@@ -1,5 +1,8 @@
-"""Teacher-forced decoding through one real cache, to check the evaluation against."""
+"""Teacher-forced decoding by transformers, to check the evaluation and the engines against."""
 
+import functools
+
+import torch
 from transformers import DynamicCache
 
 from hf_stepquant.model.families import state_shape
@@ -32,6 +35,14 @@ class SimulatedCache(DynamicCache):
 
 def decode(model, token_ids, cache, prompt_length):
     return stepwise_logits(model, token_ids, cache, prompt_length).float().log_softmax(-1)
+
+
+@functools.cache
+@torch.no_grad()
+def exact_log_probabilities(model, prompt, generated):
+    """Those of the generated tokens, in one pass with no cache. Both sequences are tuples."""
+    logits = model(torch.tensor([prompt + generated[:-1]]), use_cache=False, logits_to_keep=len(generated)).logits[0]
+    return logits.log_softmax(-1)[range(len(generated)), generated]
 
 
 def divergence(exact, rounded):

@@ -13,6 +13,7 @@ from hf_stepquant_engine import Settings
 from hf_stepquant_vllm.capacity import predict_capacity
 
 from ..helpers import ASSETS
+from ..plain_decoding import exact_log_probabilities
 
 SETTINGS = {"dtype": "bfloat16", "kv_cache_memory_bytes": 2**25, "max_model_len": 1536, "enforce_eager": True}
 DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
@@ -65,15 +66,7 @@ def _exact_model(folder):
 
 def reference(prompt, generated, folder=ASSETS / "gdn"):
     """The log-probabilities of the generated tokens, by transformers in FP32."""
-    return _reference(tuple(prompt), tuple(generated), folder)
-
-
-@functools.cache
-@torch.no_grad()
-def _reference(prompt, generated, folder):
-    token_ids = torch.tensor([prompt + generated[:-1]])
-    logits = _exact_model(folder)(token_ids, use_cache=False, logits_to_keep=len(generated)).logits[0]
-    return logits.log_softmax(-1)[range(len(generated)), generated]
+    return exact_log_probabilities(_exact_model(folder), tuple(prompt), tuple(generated))
 
 
 def mean_error(results, folder=ASSETS / "gdn"):

@@ -18,6 +18,7 @@ from triton.runtime.cache import triton_key
 
 from ..helpers import ASSETS
 from ..mamba2_models import granite
+from ..plain_decoding import exact_log_probabilities
 
 SETTINGS = {
     "device": "cpu",
@@ -131,11 +132,9 @@ EXACT = {name: AutoModelForCausalLM.from_pretrained(ASSETS / name) for name in (
 EXACT["granite"] = granite()
 
 
-@torch.no_grad()
 def reference(prompt, generated, demo="gdn"):
     """The log-probabilities of the generated tokens, by transformers in FP32."""
-    logits = EXACT[demo](torch.tensor([[*prompt, *generated]]), use_cache=False).logits[0, len(prompt) - 1 : -1]
-    return logits.log_softmax(-1)[range(len(generated)), generated]
+    return exact_log_probabilities(EXACT[demo], tuple(prompt), tuple(generated))
 
 
 def mean_error(results, demo="gdn"):
