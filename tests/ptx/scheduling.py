@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numba
 
+from hf_stepquant_kernels.cpu.simd import vectors
 from hf_stepquant_kernels.cpu.simd.vectors import compiled, inlined, longs_at
 
 from .execution import RUN, chosen_threads, execute
@@ -126,6 +127,6 @@ def run_threads(context, table, is_new, place, parked, runs, races, issued, wait
 
 
 # Numba's cache notices edits to this file alone, and one version of Numba overwrites what another has cached.
-_sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_sources = b"".join(path.read_bytes() for path in [*sorted(Path(__file__).parent.glob("*.py")), Path(vectors.__file__)])
 run_threads.__qualname__ += "_" + hashlib.sha256(_sources + numba.__version__.encode()).hexdigest()[:16]
 run_threads = numba.njit(cache=True, error_model="numpy")(run_threads)
