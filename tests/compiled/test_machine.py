@@ -31,6 +31,32 @@ def follow(p_links, steps):
     tl.store(p_links, place)
 
 
+@triton.jit
+def convert(p_source, p_target):
+    tl.store(p_target + tl.arange(0, 1024), tl.load(p_source + tl.arange(0, 1024)).to(p_target.dtype.element_ty))
+
+
+def test_fp8_rounds_as_in_torch():
+    values, codes = torch.randn(1024) * torch.logspace(-4, 3, 1024), torch.zeros(1024, dtype=torch.float8_e4m3fn)
+    with on_ptx("90"):
+        convert[1,](values, codes)
+        convert[1,](codes, rounded := torch.zeros(1024))
+    assert torch.equal(rounded, values.clamp(-448, 448).to(codes.dtype).float())
+
+
+@triton.jit
+def divide(p_values):
+    tl.store(p_values + tl.arange(0, 64), tl.load(p_values + tl.arange(0, 64)) // 384)
+
+
+def test_a_64_bit_division_by_a_constant_is_exact():
+    values = torch.randint(-(2**62), 2**62, (64,))
+    with on_ptx("80") as report:
+        divide[1,](result := values.clone())
+    assert "mul.hi.s64" in report.launches[0].kernel.asm["ptx"]
+    assert torch.equal(result, values.div(384, rounding_mode="trunc"))
+
+
 @pytest.mark.parametrize("dtype", [torch.int8, torch.float16, torch.bfloat16, torch.float32], ids=str)
 def test_a_product_of_whole_numbers_is_exact(dtype):
     (left, right), result = torch.randint(-9, 9, (2, 32, 32)), torch.zeros(32, 32)

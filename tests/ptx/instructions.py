@@ -102,14 +102,17 @@ do_cvta = do_mov
 
 
 def do_cvt(each):
-    _require_known(each, *_ROUNDINGS, "rn", "ftz", "sat", "rna")
+    if each.modifiers == ("rz", "f16", "f32"):
+        return _plain(each, "mov", "f16.rz", "f32")
+    _require_known(each, *_ROUNDINGS, "rn", "ftz", "sat", "rna", *["satfinite"] * ("e4m3x2" in each.types))
     (to, of), (target, source, *low) = each.types[:2], each.operands
     if to == "tf32":
         rounding = ("add", _as(source, "b32"), _number(0x1000)), ("and", _number(0xFFFFE000))
         return _chain(_as(target, "b32"), "b32", *rounding)
     if to.endswith("x2"):
-        halves = [_step("mov", _as(f"%%{part}", to[:-2]), _as(x, of)) for part, x in enumerate([*low, source])]
-        return [*halves, *_packed(target, ["%%0", "%%1"], 16)]
+        pair = [_as(x, of) for x in (*low, source)] if low else [_as(source, of[:-2], part) for part in range(2)]
+        halves = [_step("mov", _as(f"%%{part}", to[:-2]), x) for part, x in enumerate(pair)]
+        return [*halves, *_packed(target, ["%%0", "%%1"], BITS[to] // 2)]
     first = each.modifiers[0] if each.modifiers[0] in _ROUNDINGS else "mov"
     if _is_float(to):
         first = first if _is_float(of) else _for(of, "float")
@@ -185,8 +188,25 @@ def do_dp4a(each):
         total = result
 
 
+def _upper_half_of_128_bits(each):
+    """From products of 32-bit halves. A 64-bit division by a constant compiles to this."""
+    (target, a, b), kind = each.operands, each.types[0]
+    upper, down = f"{kind[0]}32", ("shr" if kind == "s64" else "shr.u", _number(32))
+    (a0, a1), (b0, b1) = ((_as(x, "u32"), _as(x, upper, 1)) for x in (a, b))
+    carry, middle = _as("%%carry", "s64"), _as("%%middle", "s64")
+    return [
+        *_chain(carry, "s64", ("mul", a0, b0), ("shr.u", _number(32))),
+        _step("mad", middle, a1, b0, carry),
+        *_chain(carry, "s64", ("mad", a0, b1, _as("%%middle", "u32")), down),
+        _step("add", carry, carry, _as("%%middle", upper, 1)),
+        _step("mad", _as(target, "s64"), a1, b1, carry),
+    ]
+
+
 def _multiply_wide(each):
     kind = each.types[0]
+    if each.name == "mul" and BITS[kind] == 64:
+        return _upper_half_of_128_bits(each)
     wide, name = f"{kind[0]}{2 * BITS[kind]}", each.name
     if wide not in BITS or (name, "hi" in each.modifiers) == ("mad", True):
         raise NotImplementedError

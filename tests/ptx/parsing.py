@@ -7,6 +7,7 @@ from typing import NamedTuple
 BITS = {
     **{f"{kind}{bits}": bits for kind in "bus" for bits in (8, 16, 32, 64)},
     **{"pred": 1, "f16": 16, "f32": 32, "f64": 64, "bf16": 16, "tf32": 32, "f16x2": 32, "bf16x2": 32, "f32x2": 64},
+    **{"e4m3": 8, "e4m3x2": 16},
 }
 
 

@@ -7,20 +7,23 @@ written, so approximate instructions come out exact.
 import functools
 
 import numpy as np
+import torch
 
 from hf_stepquant_kernels.cpu.simd.vectors import compiled, inlined
 
 from .parsing import BITS
 
-UNSIGNED, SIGNED, NEGATED, F16, BF16, TF32, F32, F32_FTZ, F64 = range(9)
+UNSIGNED, SIGNED, NEGATED, F16, BF16, TF32, F32, F32_FTZ, F64, E4M3, F16_RZ = range(11)
 _FORMS = {"f16": F16, "bf16": BF16, "tf32": TF32, "f32": F32, "f32.ftz": F32_FTZ, "f64": F64, "!pred": NEGATED}
+_FORMS |= {"e4m3": E4M3, "f16.rz": F16_RZ}
+_E4M3S = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().numpy()
 _HALVES = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
 
 @functools.cache
 def kind_of(name, part=0):
     """One integer for a type, and for which `part` of a register holds it."""
-    bits = BITS[name.strip("!").removesuffix(".ftz")]
+    bits = BITS[name.strip("!").partition(".")[0]]
     return _FORMS.get(name, SIGNED if name[0] == "s" else UNSIGNED) << 16 | part * bits << 8 | bits
 
 
@@ -51,6 +54,18 @@ def _to_f16(x):
 
 
 @inlined
+def _to_e4m3(x):
+    """Too large a number becomes the largest, as with `satfinite`."""
+    size, sign = min(abs(x), 448.0), as_bits(x) >> 56 & 0x80
+    if x != x:
+        return 0x7F
+    if size < 2.0**-6:
+        return sign | np.int64(np.rint(size * 2.0**9))
+    bits = as_bits(size)
+    return sign | (bits + 2**48 - 1 + (bits >> 49 & 1) >> 49) - (1023 - 7 << 3)
+
+
+@inlined
 def _to_f32(x):
     return np.int64(np.float32(x).view(np.uint32))
 
@@ -67,6 +82,9 @@ def read(values, register, kind, count):
     if form == F16:
         for i in range(count):
             values[i] = as_bits(_HALVES[register[i] >> shift & 0xFFFF])
+    elif form == E4M3:
+        for i in range(count):
+            values[i] = as_bits(_E4M3S[register[i] >> shift & 0xFF])
     elif F16 < form < F64:
         mask = 0xFFFFE000 if form == TF32 else mask
         for i in range(count):
@@ -86,6 +104,13 @@ def write(register, values, kind, chosen, count):
     if form == F16:
         for i in range(count):
             values[i] = _to_f16(as_float(values[i]))
+    elif form == E4M3:
+        for i in range(count):
+            values[i] = _to_e4m3(as_float(values[i]))
+    elif form == F16_RZ:
+        for i in range(count):
+            nearest = _to_f16(as_float(values[i]))
+            values[i] = nearest - (abs(_HALVES[nearest]) > abs(as_float(values[i])))
     elif form == BF16:
         for i in range(count):
             values[i] = _to_bf16(as_float(values[i]))
