@@ -13,7 +13,7 @@ logger = logging.getLogger("hf_stepquant")
 
 
 class WrongKernelError(RuntimeError):
-    """A compiled kernel has failed the check before its first use. The call that raises this has changed nothing."""
+    """A kernel has failed to compile, or the check before its first use. The call that raises this changed nothing."""
 
 
 @functools.cache

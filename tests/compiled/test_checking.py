@@ -13,6 +13,7 @@ import hf_stepquant_kernels as kernels
 from hf_stepquant_kernels.selftest import make_state, make_token
 
 from ..helpers import ASSETS, generate
+from ..models.tiny import random_ids, tiny_model
 from ..ptx import driver
 from .test_operations import FORMATS, formats, layout_of
 
@@ -62,3 +63,19 @@ def test_auto_falls_back_from_a_wrong_kernel_and_says_why(gpu, monkeypatch, capl
     assert torch.equal(output.sequences, expected.sequences)
     with pytest.raises(kernels.WrongKernelError):
         generate(model, prompt, 4, cache_config={"backend": "triton"})
+
+
+@pytest.mark.parametrize("gpu", [3], indirect=True)
+def test_auto_falls_back_in_one_line_when_triton_cannot_compile(gpu, monkeypatch, caplog):
+    def fail(*_, **__):
+        raise RuntimeError("a line of MLIR\n" * 1000 + "PassManager::run failed")
+
+    model, prompt = tiny_model("qwen3_next", linear_value_head_dim=24), random_ids()  # No other test compiles this.
+    expected, _ = generate(model, prompt, 4, cache_config={"backend": "reference"})
+    monkeypatch.setattr(kernels, "choose_backend", lambda *_: "triton")  # as on a GPU
+    monkeypatch.setattr(triton.JITFunction, "warmup", fail)
+    caplog.clear()
+    output, cache = generate(model, prompt, 4)
+    (line,) = caplog.text.splitlines()
+    assert "do not compile with Triton" in line and "PassManager::run failed" in line
+    assert cache.backend == "reference" and torch.equal(output.sequences, expected.sequences)

@@ -100,6 +100,15 @@ def test_a_driver_that_does_not_build_is_an_obstacle_too(not_interpreted, monkey
     assert "Python.h" in kernels.obstacle("triton", torch.device("cuda"))
 
 
+@pytest.mark.parametrize(("capability", "is_refused"), [((7, 5), True), ((8, 0), False)])
+def test_a_gpu_from_before_ampere_is_an_obstacle(not_interpreted, monkeypatch, capability, is_refused):
+    driver = SimpleNamespace(get_current_target=lambda: SimpleNamespace(backend="cuda"))
+    monkeypatch.setenv("CC", "sh")
+    monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=driver))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert ("this is sm_75" in (kernels.obstacle("triton", torch.device("cuda")) or "")) == is_refused
+
+
 def test_only_a_slow_compilation_is_announced_and_only_once(monkeypatch, caplog):
     monkeypatch.setattr(host, "_announced", type(host._announced)())
     with host.announcing():

@@ -24,6 +24,7 @@ from .backlog import Backlog, Variant, commit_records, draft, reading_of
 from .dense import through_dense
 from .reading.inputs import inputs_of
 from .runtime.constants import Call, Format
+from .runtime.launching import CompileError
 
 # For each check that has run: what it found wrong, or None.
 _findings: dict[Hashable, str | None] = {}
@@ -154,6 +155,11 @@ def _check_draft(trial: _Trial, variant: Variant, longest: int) -> None:
     trial.compare_pages("a state after drafts", ours, theirs)
 
 
+def _versions() -> str:
+    target = triton.runtime.driver.active.get_current_target()
+    return f"Triton {triton.__version__} and torch {torch.__version__} on {target.backend} architecture {target.arch}"
+
+
 def _finding_of(check: Callable[..., None], layout: Layout, constants: tuple[Any, ...]) -> str | None:
     if triton.knobs.runtime.interpret:  # Nothing is compiled.
         return None
@@ -163,7 +169,9 @@ def _finding_of(check: Callable[..., None], layout: Layout, constants: tuple[Any
         with torch.device("cpu"), torch.no_grad():
             check(_Trial(layout), *constants)
     except WrongKernelError as error:
-        return str(error)
+        return f"give wrong results with {_versions()}: {error}"
+    except CompileError as error:
+        return f"do not compile with {_versions()}: {error}"
     return None
 
 
@@ -172,11 +180,9 @@ def _require(check: Callable[..., None], layout: Layout, *constants: Any) -> Non
     if (key := (check, layout.rows.device, constants)) not in _findings:
         _findings[key] = _finding_of(check, layout, constants)
     if (finding := _findings[key]) is not None:
-        target = triton.runtime.driver.active.get_current_target()
         raise WrongKernelError(
-            f"The GPU kernels give wrong results with Triton {triton.__version__} and torch {torch.__version__} on "
-            f"{target.backend} architecture {target.arch}: {finding}, for {layout.spec.geometry}. Try another version "
-            "of torch, with the Triton that it brings, and report this."
+            f"The GPU kernels {finding}, for {layout.spec.geometry}. Try another version of torch, with the Triton "
+            "that it brings, and report this."
         )
 
 

@@ -25,9 +25,11 @@ def obstacle(device: torch.device) -> str | None:
     if triton.knobs.build.impl is None and not any(map(shutil.which, compilers)):
         return "Triton needs a C compiler, and there is none. Install gcc, or name another in CC"
     try:
-        triton.runtime.driver.active.get_current_target()
+        target = triton.runtime.driver.active.get_current_target()
     except Exception as error:  # It builds and loads a C module, which can fail in any way.
         return f"Triton could not start ({error}). It needs Python's headers, and a TRITON_CACHE_DIR that it can write"
+    if target.backend == "cuda" and (capability := torch.cuda.get_device_capability(device)) < (8, 0):
+        return "it needs an NVIDIA GPU of sm_80 (Ampere) or later, and this is sm_{}{}".format(*capability)
     return None
 
 

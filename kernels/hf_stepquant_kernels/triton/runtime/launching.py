@@ -15,6 +15,10 @@ from .host import announcing
 _ANY_INT32, _ANY_INT64 = 3, 2**40 + 1
 
 
+class CompileError(RuntimeError):
+    pass
+
+
 class _AnyPointer:
     """Stands for a tensor at an address that Triton can assume nothing about."""
 
@@ -52,6 +56,16 @@ class Kernel:
         self._is_interpreted = not isinstance(self.function, triton.JITFunction)
         self._compiled: dict[tuple[Any, ...], Any] = {}
 
+    def _compile(self, *arguments: Any, **options: Any) -> Any:
+        try:
+            with announcing():
+                compiled = self.function.warmup(*arguments, grid=(1,), **options)
+                compiled._init_handles()  # This loads it, and fails if the GPU has too little shared memory.
+        except Exception as error:  # A compiler may raise anything, and often with a whole listing.
+            summary = (str(error).strip().splitlines() or [""])[-1][:200]
+            raise CompileError(f"{self.function.__name__} raised {type(error).__name__}: {summary}") from error
+        return compiled
+
     def __call__(self, device: torch.device, programs: int, warps: int, *arguments: Any, fused: bool = True) -> None:
         """`fused` lets the compiler join a multiplication and an addition. Threads can then round one sum differently,
         which is a race where they store it to one place, as they do when several warps share a sum."""
@@ -67,8 +81,7 @@ class Kernel:
         if (compiled := self._compiled.get(variant := (current, warps, fused, constants))) is None:
             variables = map(_generic, arguments[: self._variables])
             options = {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": fused}
-            with announcing():
-                compiled = self._compiled[variant] = self.function.warmup(*variables, *constants, grid=(1,), **options)
+            compiled = self._compiled[variant] = self._compile(*variables, *constants, **options)
         # As torch's own compiler launches. The three that are None are for the hooks of Triton's profiler.
         launch, stream = compiled.run, driver.get_current_stream(current)
         launch(programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *arguments)
