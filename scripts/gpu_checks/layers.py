@@ -57,7 +57,8 @@ def measure_layers(
     pools = {layer: _pool(states, layer, batch) for layer in shape.layers}
     # Another token at each step, or the states would learn it and stop changing.
     tokens = [_tokens(geometry, batch * length, device) for _ in range(plan.window)]
-    gates = Gates(torch.full((geometry.value_heads,), -3.0, device=device), torch.zeros_like(tokens[0].log_decay[0]))
+    rate = torch.full((geometry.value_heads,), -3.0 if geometry.erases else -0.05, device=device)
+    gates = Gates(rate, torch.zeros_like(tokens[0].log_decay[0]), skip=None if geometry.erases else -rate)
 
     slots = torch.arange(batch, dtype=torch.int32, device=device)
     starts = length * torch.arange(batch + 1, dtype=torch.int32, device=device)
@@ -77,7 +78,7 @@ def measure_layers(
     def unpacked(held: Tensor) -> None:
         for token in tokens:
             for state in held:
-                dense.run(state, _convolved(token), torch.empty_like(token.value), length)
+                dense.run(state, _convolved(token), torch.empty_like(token.value), length, geometry.erases)
 
     sizes = layers, batch * length, geometry.value_heads, geometry.key_dim, geometry.value_dim
     runs = {"packed": packed} | {

@@ -21,7 +21,7 @@ from hf_stepquant.benchmark.update import benchmark_plans, packed_workload
 from hf_stepquant.evaluation.contenders import FP32, packed
 from hf_stepquant.evaluation.lockstep import score
 from hf_stepquant.plan import StateShape
-from hf_stepquant_cli.demo import ASSETS, MODELS
+from hf_stepquant_cli.demo import ASSETS
 from hf_stepquant_kernels import METHODS, Geometry, Layout, Requests, Token
 from hf_stepquant_kernels.selftest import (
     check_against_reference,
@@ -42,21 +42,21 @@ SMALL = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu" if SMALL else "cuda")
 Results = Iterator[Any]
 ODD = [Geometry("gdn", 2, 2, *((24, 40) if SMALL else (96, 192))), Geometry("kda", 2, 2, 12, 20)]
+NAMES = {"gdn": "qwen3.8-27b", "kda": "kimi-linear-48b", "mamba2": "nemotron-3-nano"}
 
 if SMALL:
     TIMED = {
-        gate: StateShape(SHAPES[name].model_type, (0,), Geometry(gate, 1, 1, 64, 64))
-        for gate, name in [("gdn", "qwen3.8-27b"), ("kda", "kimi-linear-48b")]
+        gate: StateShape(SHAPES[name].model_type, (0,), Geometry(gate, 1, 1, 64, 64)) for gate, name in NAMES.items()
     }
     GEOMETRIES = [shape.geometry for shape in TIMED.values()]
 else:
-    TIMED = {name: SHAPES[name] for name in ("qwen3.8-27b", "kimi-linear-48b")}
-    GEOMETRIES = [Geometry("gdn", 6, 2, 128, 128), Geometry("kda", 2, 2, 128, 128)]
+    TIMED = {name: SHAPES[name] for name in NAMES.values()}
+    GEOMETRIES = [Geometry("gdn", 6, 2, 128, 128), Geometry("kda", 2, 2, 128, 128), Geometry("mamba2", 8, 1, 128, 64)]
 
 
 def with_methods(items: Iterable[Any]) -> Iterable[tuple[Any, str]]:
     """The interpreter takes minutes for each pair, so there each gate gets one method."""
-    return zip(items, METHODS, strict=True) if SMALL else itertools.product(items, METHODS)
+    return zip(items, itertools.cycle(METHODS)) if SMALL else itertools.product(items, METHODS)
 
 
 def layout_for(geometry: Geometry, method: str, window: int = 3) -> Layout:
@@ -157,7 +157,7 @@ def graph() -> Results:
 
 
 def demo_plans() -> Iterator[tuple[str, Any, torch.Tensor, sq.QuantPlan]]:
-    for name, method in [("kda", "readout")] if SMALL else with_methods(MODELS):
+    for name, method in [("kda", "readout")] if SMALL else with_methods(NAMES):
         model = AutoModelForCausalLM.from_pretrained(ASSETS / name, device_map=DEVICE)
         text = (ASSETS / "heldout.txt").read_text("utf-8")
         token_ids = AutoTokenizer.from_pretrained(ASSETS / name)(text, return_tensors="pt").input_ids.to(DEVICE)
