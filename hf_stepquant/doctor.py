@@ -12,6 +12,7 @@ from hf_stepquant_kernels.selftest import check_against_reference, make_layout
 
 from .benchmark import hardware
 from .benchmark.timing import version
+from .model.patches import PROBLEMS
 
 _PACKAGES = ("hf_stepquant", "torch", "transformers", "accelerate", "huggingface_hub", "numba", "triton", "datasets")
 
@@ -41,8 +42,9 @@ def diagnose(device: torch.device | str | None = None) -> dict[str, Any]:
     reason = f"the {wanted!r} kernels are the ones for a {device.type} device"
     if backend != wanted:
         reason += f", but {obstacle(wanted, device)}. The reference is slow, and tested here only against itself"
-    cases = itertools.product(("gdn", "kda"), METHODS)
+    cases = itertools.product(("gdn", "kda", "mamba2"), METHODS)
     results = {f"{gate}, {method}": _self_test(backend, device, gate, method) for gate, method in cases}
+    results |= {feature: f"failed: {problem}" for feature, problem in PROBLEMS.items()}
     return {
         "versions": {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}},
         "device": f"{device} ({hardware(device)['device']})",

@@ -96,3 +96,12 @@ def run_python(*arguments, **options):
     result = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+def undeclared_overrides(kind, patches):
+    """The members of another library's class that our subclass replaces, and that no patch names."""
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("hf_stepquant")]
+    stock = next(base for base in kind.__mro__ if base not in ours)
+    overridden = {name for base in ours for name in vars(base) if hasattr(stock, name)}
+    declared = {patch.target.rpartition(".")[2] for patch in patches}
+    return {name for name in overridden - declared if not name.startswith(("__", "_abc"))}

@@ -215,7 +215,8 @@ def test_the_version():
 
 
 def test_doctor_passes_and_fails_with_the_kernels():
-    assert report("doctor", "--device", "cpu")["backend"] == "cpu"
+    found = report("doctor", "--device", "cpu")
+    assert found["backend"] == "cpu" and found["self_test"]["mamba2, readout"] == "passed"
     with mock.patch("hf_stepquant.doctor.check_against_reference", side_effect=AssertionError("codes differ")):
         assert "failed: AssertionError: codes differ" in invoke("doctor", status=1).stdout
 

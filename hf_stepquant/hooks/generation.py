@@ -6,19 +6,20 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from transformers import Cache, DynamicCache, GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers import Cache, DynamicCache, PreTrainedModel
 from transformers.generation import configuration_utils
 
 from ..cache import StepQuantRecurrentCache, resolve_plan
 from ..layers.attention import attention_options, within_tokens
 from ..layers.intercept import intercept
 from ..layers.recording import count_tokens
+from ..model import patches
 from ..model.binding import get_plan, has_plan, packs_by_default
 from ..model.checks import check_layers
 from ..model.families import state_shape
 from ..model.history import History, active
 from ..model.likeness import warn_of_other_weights
-from ..model.patching import absence, wrap_if_there
+from ..model.patching import update_importers
 from .resuming import prepare_turn, setting
 
 logger = logging.getLogger("hf_stepquant")
@@ -30,18 +31,19 @@ _MODES = ("greedy_search", "sample", "beam_search", "beam_sample", "assisted_gen
 
 
 def install() -> None:
+    patches.install(
+        {
+            "Mixin.generate": _generate,
+            "._prepare_cache_for_generation": _prepare_cache,
+            ".get_generation_mode": _check_mode,
+            "._assisted_decoding": _assist,
+            ".init_continuous_batching": _point_to_vllm,
+        }
+    )
     module: Any = configuration_utils
-    feature = f'cache_implementation="{NAME}"'
     # Register the name only if the cache can be built. Otherwise the name would silently give a stock cache.
-    if wrap_if_there(GenerationMixin, "_prepare_cache_for_generation", _prepare_cache, feature):
-        if not hasattr(module, "ALL_CACHE_IMPLEMENTATIONS"):
-            logger.warning("%s", absence(module, "ALL_CACHE_IMPLEMENTATIONS", feature))
-        elif NAME not in module.ALL_CACHE_IMPLEMENTATIONS:
-            module.ALL_CACHE_IMPLEMENTATIONS += (NAME,)
-    wrap_if_there(GenerationConfig, "get_generation_mode", _check_mode, "refusing decoding modes from the Hub")
-    wrap_if_there(GenerationMixin, "generate", _generate, "default=True, and refusing custom_generate")
-    wrap_if_there(GenerationMixin, "_assisted_decoding", _assist, "assisted decoding in a conversation")
-    wrap_if_there(GenerationMixin, "init_continuous_batching", _point_to_vllm, "refusing generate_batch")
+    if patches.GENERATING not in patches.PROBLEMS and NAME not in (names := module.ALL_CACHE_IMPLEMENTATIONS):
+        update_importers("transformers", names, (*names, NAME))
 
 
 def _chosen_cache(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -84,7 +86,9 @@ def _generate(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) 
                 NAME,
             )
     chosen = _chosen_cache(model, args, kwargs)
-    if is_given := isinstance(chosen, StepQuantRecurrentCache):
+    if (is_given := isinstance(chosen, StepQuantRecurrentCache)) or chosen == NAME:
+        patches.require(patches.GENERATING)
+    if is_given:
         prepare_turn(model, chosen, args, kwargs)
     elif chosen == NAME:
         intercept(state_shape(model.config).model_type)
@@ -141,6 +145,8 @@ def _packed_keys(arguments: dict[str, Any]) -> list[str]:
 
 def _check_mode(stock: Callable[..., Any], generation_config: Any, *args: Any, **kwargs: Any) -> Any:
     mode = stock(generation_config, *args, **kwargs)
+    if active.get() is not None and mode.value == "assisted_generation":
+        patches.require(patches.ASSISTING)
     if generation_config.cache_implementation == NAME and mode.value not in _MODES:
         raise ValueError(
             f"The stepquant cache cannot serve {mode.value.replace('_', ' ')}, which runs code from the Hub. Use "

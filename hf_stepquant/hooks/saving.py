@@ -9,14 +9,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers import AutoConfig
 
+from ..model import patches
 from ..model.binding import (
     MARKER,
     attach,
     attached_plan,
     check_fits,
     get_plan,
+    has_plan,
     load_marked_plan,
     marked_default,
     marked_digest,
@@ -25,7 +27,6 @@ from ..model.binding import (
     refresh_marker,
 )
 from ..model.families import text_config
-from ..model.patching import wrap_if_there
 from ..plan import QuantPlan
 from ..plan.card import update_card
 from ..plan.files import replace_file
@@ -34,19 +35,17 @@ from .generation import NAME, guard_own_loop
 
 logger = logging.getLogger("hf_stepquant")
 
-_HUB_OPTIONS = ("cache_dir", "force_download", "proxies", "local_files_only", "token", "revision", "subfolder")
-
 
 def install() -> None:
-    wrap_if_there(PreTrainedModel, "save_pretrained", _save_model, "saving a plan with its model")
-    wrap_if_there(
-        PreTrainedModel, "_get_files_timestamps", _timestamps_without_plan, "pushing a plan as its model is saved"
+    patches.install(
+        {
+            "Model.save_pretrained": _save_model,
+            "._get_files_timestamps": _timestamps_without_plan,
+            "._upload_modified_files": _upload_with_card,
+            "Config.save_pretrained": _save_generation_config,
+            ".adjust_generation_fn": _load_plan,
+        }
     )
-    wrap_if_there(
-        PreTrainedModel, "_upload_modified_files", _upload_with_card, "describing a plan in a pushed model's card"
-    )
-    wrap_if_there(GenerationConfig, "save_pretrained", _save_generation_config, "saving folders that load without it")
-    wrap_if_there(GenerationMixin, "adjust_generation_fn", _load_plan, "loading a plan from a revision or a subfolder")
 
 
 def attach_to_folder(folder: str | os.PathLike[str], plan: QuantPlan, default: bool = False) -> Path:
@@ -72,6 +71,9 @@ def _arguments(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str
 
 
 def _save_model(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    if patches.SAVING in patches.PROBLEMS and not has_plan(model):
+        return stock(model, *args, **kwargs)
+    patches.require(patches.SAVING)
     try:
         if (plan := get_plan(model)) is not None:
             check_fits(plan, model.config)  # Layers may have been pruned since it was attached.
@@ -85,6 +87,8 @@ def _save_model(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any
             fields.update(marker)
     refresh_marker(model)
     arguments = _arguments(stock, model, *args, **kwargs)
+    if plan is not None and arguments.get("push_to_hub"):
+        patches.require(patches.PUSHING)
     folder = Path(arguments["save_directory"])
     writes = model.should_save_on_this_rank(arguments.get("is_main_process", True))
     if writes and plan is not None:
@@ -95,11 +99,11 @@ def _save_model(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any
     return result
 
 
-def _upload_with_card(stock: Callable[..., Any], model: Any, folder: Any, *args: Any, **kwargs: Any) -> Any:
+def _upload_with_card(stock: Callable[..., Any], model: Any, working_dir: Any, *args: Any, **kwargs: Any) -> Any:
     """Add the plan's section again, since transformers has just replaced the folder's card with the Hub's."""
     if (plan := attached_plan(model)) is not None or marked_digest(model.config) is None:
-        update_card(Path(folder), plan)
-    return stock(model, folder, *args, **kwargs)
+        update_card(Path(working_dir), plan)
+    return stock(model, working_dir, *args, **kwargs)
 
 
 def _timestamps_without_plan(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> dict[str, float]:
@@ -129,7 +133,7 @@ def _load_plan(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any)
     if source is None:
         return result
     try:
-        plan = load_marked_plan(source, **{name: arguments[name] for name in _HUB_OPTIONS})
+        plan = load_marked_plan(source, **{name: arguments[name] for name in patches.HUB_OPTIONS})
         attach(model, plan, marked_default(model.config))
     except (FileNotFoundError, ValueError) as error:
         logger.warning("%s", error)

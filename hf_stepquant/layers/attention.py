@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, DynamicLayer, cache_utils
 
+from ..model import patches
 from .hybrid import attention_layers, replace_attention
 
 _LAYERS = {"hqq": "HQQQuantizedLayer", "quanto": "QuantoQuantizedLayer", "fp8": "Fp8QuantizedLayer"}
@@ -50,6 +51,7 @@ class HQQLayer(cache_utils.HQQQuantizedLayer):
 
 
 def quantised_layer(options: Mapping[str, Any]) -> Any:
+    patches.require(patches.QUANTISING)
     kind = HQQLayer if options["backend"] == "hqq" else _layer_class(options["backend"])
     return kind(**{name: value for name, value in options.items() if name != "backend"})
 

@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import LinearAttentionLayer
 
+from ..model import patches
 from ..model.families import RULES
-from ..model.patching import absence, wrap
+from ..model.patching import Patch, wrap
 from ..model.rules import Call, Handler, Rule, modeling
 from ..plan import StateShape
 from .packed import PackedLayer
@@ -34,11 +34,11 @@ _lock = threading.Lock()
 def intercept(family: str) -> None:
     """Wrap one family's functions. A family that nobody packs is never imported or touched."""
     module, rule = modeling(family), RULES[family]
-    for owner, name in [(LinearAttentionLayer, "update_conv_state"), *((module, name) for name in rule.functions)]:
-        if not hasattr(owner, name):
-            raise ImportError(absence(owner, name, f"{family} models"))
+    functions = (Patch(f"{module.__name__}:{name}") for name in rule.functions)
+    if problem := patches.PROBLEMS.get(patches.CACHING) or patches.problem_with(f"{family} models", functions):
+        raise ImportError(problem)
     with _lock:
-        wrap(LinearAttentionLayer, "update_conv_state", _around_convolution)
+        patches.install({"Layer.update_conv_state": _around_convolution})
         for name in rule.functions:
             _wrap_function(module, name, _around_recurrence(rule))
         record_in([kind for kind in vars(module).values() if getattr(kind, "__module__", None) == module.__name__])

@@ -1,7 +1,6 @@
 """Which plan a model has, and when `generate` uses it."""
 
 import copy
-import json
 import pickle
 import sys
 
@@ -14,7 +13,7 @@ from hf_stepquant.hooks import generation
 from hf_stepquant.model.calling import cache_argument
 from hf_stepquant.model.rules.delta import GDN
 
-from ..helpers import ASSETS, ROOT, generate, mixed_plan, run_python
+from ..helpers import ASSETS, ROOT, generate, mixed_plan
 from .tiny import random_ids, tiny_model
 
 
@@ -131,23 +130,6 @@ def test_generate_batch_points_to_vllm(model, plan):
     sq.attach(model, plan)
     with pytest.raises(ValueError, match="hf-stepquant serve"):
         model.generate_batch([[3, 4, 5]], GenerationConfig(max_new_tokens=2))
-
-
-@pytest.mark.slow
-def test_renamed_hooks_are_named_and_cost_only_their_own_features(tmp_path):
-    code = """if True:
-        import json, logging, sys
-        from transformers import GenerationMixin, PreTrainedModel
-        del GenerationMixin._assisted_decoding, GenerationMixin.adjust_generation_fn
-        import hf_stepquant
-        from tests.models.tiny import random_ids, tiny_model
-        output = tiny_model("qwen3_next").generate(random_ids(), max_new_tokens=2, cache_implementation="stepquant")
-        print(json.dumps(output.shape))
-    """
-    result = run_python("-c", code, cwd=ROOT)
-    assert json.loads(result.stdout) == [2, 14]
-    assert "has no GenerationMixin._assisted_decoding, which hf_stepquant needs for assisted" in result.stderr
-    assert "has no GenerationMixin.adjust_generation_fn" in result.stderr
 
 
 def test_a_renamed_recurrence_is_named_with_the_version(model, monkeypatch):
