@@ -7,32 +7,34 @@ from torch import Tensor
 
 from hf_stepquant_kernels import Requests
 
+Bounds = tuple[int, ...]
+
 
 class Prompts(NamedTuple):
     """Requests that read prompts, and the run of their group's tokens that their `starts` count within.
 
-    `rows` says which of the step's prompts these are.
+    `bounds` is a copy of `starts` on the host, and `rows` says which of the step's prompts these are.
     """
 
     tokens: slice
     requests: Requests
+    bounds: Bounds
     rows: slice = slice(None)
 
     def in_pieces(self, most: int) -> Iterator["Prompts"]:
-        """Up to `most` requests at a time. If that takes several pieces, it waits for the device."""
+        """Up to `most` requests at a time."""
         slots, starts, fresh, padding = self.requests
         assert slots is not None and starts is not None and fresh is not None
         if len(slots) <= most:
             yield self
             return
-        bounds = [self.tokens.start + start for start in starts.tolist()]
         for first in range(0, len(slots), most):
-            end = min(first + most, len(slots))
-            if bounds[end] > bounds[first]:
-                requests = Requests(
-                    slots[first:end], starts[first : end + 1] - starts[first], fresh[first:end], padding
-                )
-                yield Prompts(slice(bounds[first], bounds[end]), requests, slice(first, end))
+            rows, ends = slice(first, first + most), slice(first, first + most + 1)
+            start, *_, end = bounds = self.bounds[ends]
+            if end > start:
+                requests = Requests(slots[rows], starts[ends] - start, fresh[rows], padding)
+                tokens = slice(self.tokens.start + start, self.tokens.start + end)
+                yield Prompts(tokens, requests, tuple(bound - start for bound in bounds), rows)
 
 
 class Group(NamedTuple):

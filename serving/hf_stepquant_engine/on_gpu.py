@@ -57,9 +57,6 @@ class GpuStates(States):
         self.addresses = torch.zeros(len(self.layouts), ADDRESS_FIELDS, dtype=torch.int64, device=device)
         self._places = {index: place for place, index in enumerate(self.layouts)}
 
-    def tables_of(self, layer: int) -> tuple[Tensor, ...]:
-        return *super().tables_of(layer), self.addresses
-
     def bind(self, layer: int, frames: Tensor) -> None:
         layout = self.layouts[layer]
         self.backlog.constants = format_for(checked_pool(self.frame.pages(frames), layout, Requests()))

@@ -45,10 +45,6 @@ class States(abc.ABC):
         self.unit_keys = plan.shape.geometry.erases  # Mamba2 normalises nothing.
         self.layouts: dict[int, Layout] = {index: plan.layout(index, device, share) for index in plan.shape.layers}
 
-    def tables_of(self, layer: int) -> tuple[Tensor, ...]:
-        """What must stay on the device for a layer, beside its pool."""
-        return self.layouts[layer].tables
-
     @abc.abstractmethod
     def bind(self, layer: int, frames: Tensor) -> None:
         """Call this whenever a layer gets a new pool, outside any graph."""

@@ -33,7 +33,7 @@ class PackedBackend:
         device, most = self.state_pool.mamba_cache.temporal.device, self.req_to_token_pool.size
         self.states = states_for(kernels_for(device), device)(plan, Frame.of(plan, share[1], 0), share, device, most)
         self.accept_count = self._fused_chain_verify_fn = None  # KDA's fused kernels for drafts read floats.
-        nobody = Prompts(slice(0), Requests(torch.tensor([PADDING], device=device), padding=PADDING))
+        nobody = Prompts(slice(0), Requests(torch.tensor([PADDING], device=device), padding=PADDING), ())
         for layer, pages in self.pages.items():
             self.states.bind(layer, pages)
         # Compile and check the kernels for prompts now. SGLang runs those for steps itself, before it captures them.

@@ -4,6 +4,7 @@ The stock backends still run the convolution and keep its states. They then call
 that is what the plugin replaces.
 """
 
+import itertools
 from typing import Any
 
 import torch
@@ -32,9 +33,9 @@ class DeltaBackend(PackedBackend):
         self.layer = layer
         return super().forward_decode(layer, *arguments, **keywords)  # type: ignore[misc]
 
-    def forward_extend(self, layer: Any, *arguments: Any, **keywords: Any) -> Any:
-        self.layer = layer
-        return super().forward_extend(layer, *arguments, **keywords)  # type: ignore[misc]
+    def forward_extend(self, layer: Any, forward_batch: Any, *arguments: Any, **keywords: Any) -> Any:
+        self.layer, self.lengths = layer, forward_batch.extend_seq_lens_cpu
+        return super().forward_extend(layer, forward_batch, *arguments, **keywords)  # type: ignore[misc]
 
     def _track_mamba_state_extend(self, *_: Any, **__: Any) -> None:
         """Copy the checkpoints that lie at the end of a prompt. `Dispatcher.extend` has packed the others."""
@@ -103,7 +104,8 @@ class Dispatcher:
         metadata = self._backend.forward_metadata
         if self._backend.layer.layer_id == min(self._backend.pages):
             requests = Requests(metadata.mamba_cache_indices, metadata.query_start_loc, prefix_lengths == 0, PADDING)
-            pieces, slots = list(Prompts(slice(0, tokens), requests).in_pieces(self._backend.states.most_prompts)), None
+            prompts = Prompts(slice(0, tokens), requests, (0, *itertools.accumulate(self._backend.lengths)))
+            pieces, slots = list(prompts.in_pieces(self._backend.states.most_prompts)), None
             if metadata.has_mamba_track_mask and metadata.track_ssm_h_dst.numel():
                 slots = metadata.track_ssm_h_dst.new_full(prefix_lengths.shape, PADDING)
                 slots[metadata.track_ssm_h_batch_src] = metadata.track_ssm_h_dst

@@ -31,9 +31,10 @@ def test_accepted_drafts_are_committed_even_in_a_shifted_copy(geometry, window):
 
 def test_prompts_come_in_pieces_that_count_their_own_tokens_and_leave_out_padding():
     requests = Requests(torch.tensor([5, 6, 7, 0, 0]), torch.tensor([0, 3, 4, 9, 9, 9]), torch.arange(5) == 2, 0)
-    prompts = Prompts(slice(2, 11), requests)
+    prompts = Prompts(slice(2, 11), requests, (0, 3, 4, 9, 9, 9))
     assert list(prompts.in_pieces(5)) == [prompts]
     pieces = [(x.tokens, *(each.tolist() for each in x.requests[:3])) for x in prompts.in_pieces(2)]
+    assert [x.bounds for x in prompts.in_pieces(2)] == [(0, 3, 4), (0, 5, 5)]
     assert pieces == [
         (slice(2, 6), [5, 6], [0, 3, 4], [False, False]),
         (slice(6, 11), [7, 0], [0, 5, 5], [True, False]),
