@@ -34,9 +34,10 @@ def load_plan(
 def _gauge() -> Any:
     from prometheus_client import Gauge
 
-    return Gauge("hf_stepquant_state_bytes", "The bytes of a packed recurrent state.", multiprocess_mode="max")
+    meaning = "The bytes of a request's packed recurrent state."
+    return Gauge("hf_stepquant_state_bytes", meaning, ["plan", "bits", "backend"], multiprocess_mode="max")
 
 
-def publish(plan: QuantPlan) -> None:
-    """Say in the engine's metrics that the state is packed."""
-    _gauge().set(plan.nbytes_per_request)
+def publish(plan: QuantPlan, backend: str) -> None:
+    """Say in the engine's metrics that the state is packed, and how."""
+    _gauge().labels(plan.digest, f"{plan.bits_per_value:.2f}", backend).set(plan.nbytes_per_request)

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -41,7 +42,7 @@ def test_the_openai_client_completes_and_streams(server, models):
     url, log = server
     assert "STEPQuant packs the recurrent state at 6.00 bits" in log.read_text()
     with urllib.request.urlopen(f"{url}/metrics") as page:
-        assert b"\nhf_stepquant_state_bytes 147" in page.read()
+        assert re.search(rb'_state_bytes{backend="cpu",bits="\d+\.\d\d",plan="\w{64}"} 147', page.read())
     client, (prompt,) = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0), prompts(40)
     request = {"model": "default", "prompt": prompt, "temperature": 0, "max_tokens": 16}
     (whole,) = client.completions.create(**request, logprobs=1).choices
