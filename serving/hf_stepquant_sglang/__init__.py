@@ -3,11 +3,8 @@
 SGLang imports this module in every process, asked for or not, so it imports nothing more until the variable is set.
 """
 
-import functools
 import importlib.metadata
 import os
-from collections.abc import Callable
-from typing import Any
 
 NAME, VARIABLE = "stepquant", "HF_STEPQUANT"
 VERSIONS = ("1.0.1",)  # The hooks name private code, so these are only versions that the tests have run on.
@@ -27,37 +24,14 @@ def check_version() -> None:
         )
 
 
-def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    """Make `owner.name` call `around(stock, ...)`. SGLang's own registry would only log a hook that has no target."""
-    stock = getattr(owner, name)
-    setattr(owner, name, functools.wraps(stock)(lambda *arguments, **keywords: around(stock, *arguments, **keywords)))
-
-
-def _check_arguments(stock: Callable[..., Any], arguments: Any) -> Any:
-    from .startup import check_plan, refuse_arguments
-
-    refuse_arguments(arguments)
-    check_plan(arguments)
-    return stock(arguments)
-
-
-def _start_runner(stock: Callable[..., Any], runner: Any, *arguments: Any, **keywords: Any) -> None:
-    from .worker import prepare
-
-    prepare()
-    stock(runner, *arguments, **keywords)
-
-
 def register() -> None:
     """The entry point in the group `sglang.srt.plugins`."""
     if option() is None:
         return
     try:
         check_version()
-        from sglang.srt.model_executor.model_runner import ModelRunner
-        from sglang.srt.server_args import ServerArgs
+        from .patches import for_every_process
 
-        wrap(ServerArgs, "check_server_args", _check_arguments)
-        wrap(ModelRunner, "__init__", _start_runner)
+        for_every_process()
     except Exception as error:  # SGLang would log any other kind of exception, and go on with a dense state.
         raise SystemExit(f"{VARIABLE} is set, but SGLang cannot have a packed state. {error}") from error

@@ -36,9 +36,11 @@ class PackedPool:
         kernels.pack_into(self.pages, states.float().mT, *self._format, Requests(slots, padding=PADDING))
 
 
-def update_state(_: Callable[..., Any], pool: PackedPool, *inputs: Tensor, out: Tensor, **rest: Any) -> None:
+def update_state(stock: Callable[..., Any], pool: Any, *inputs: Tensor, **rest: Any) -> None:
     """For `selective_state_update`, whose dt and weights are repeated over each head's values."""
-    (x, dt, rate, key, query, skip), states = inputs, pool.backend.states
+    if not isinstance(pool, PackedPool):
+        return stock(pool, *inputs, **rest)
+    (x, dt, rate, key, query, skip), states, out = inputs, pool.backend.states, rest["out"]
     gates = Gates(rate[:, 0, 0], rest["dt_bias"][:, 0], skip=skip[:, 0])
     token, requests = (
         Token(query, key, x, dt[..., 0], dt[..., 0]),

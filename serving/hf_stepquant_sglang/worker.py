@@ -1,17 +1,12 @@
 """Making a worker size, allocate and run packed states."""
 
-import functools
 import logging
 import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from sglang.srt.configs.hybrid_arch import mambaish_config
-from sglang.srt.layers.attention import attention_registry, hybrid_linear_attn_backend
-from sglang.srt.layers.attention.mamba import mamba
-from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
-from sglang.srt.mem_cache.memory_pool import MambaPool
-from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.runtime_context import (
     get_context,
     get_parallel,
@@ -26,8 +21,7 @@ from hf_stepquant.model.likeness import warning_about
 from hf_stepquant_engine import NO_PLAN, publish
 from hf_stepquant_engine.families import attention_layers, attention_values
 
-from . import mamba2, wrap
-from .backend import PackedBackend
+from .backend import PackedBackend, kernels_for
 from .capacity import STOCK_RATIO, Costs, slots_in
 from .delta import PACKED_BACKENDS
 from .pool import SlotLayout
@@ -78,7 +72,7 @@ class Worker:
                 count = slots * costs.slot // slot if is_fixed else slots_in(gib * _GIB, chosen or STOCK_RATIO, slot)
             return f"{count} slots of {slot / _MIB:.2f} MiB, for {count // costs.slots_a_request} requests"
 
-        publish(self.plan)
+        publish(self.plan, kernels_for(torch.device(configurator.device)))
         logger.log(
             logging.INFO if self.plan.calibration else logging.WARNING,
             f"STEPQuant packs the recurrent state at {self.plan.bits_per_value:.2f} bits a value: "
@@ -129,19 +123,3 @@ class Worker:
     def commit(self, stock: Callable[..., Any], caches: Any, *accepted: Any, **options: Any) -> None:
         self.backend.commit(*accepted)
         stock(caches, *accepted, **options | {"skip_ssm": True})  # The convolution states.
-
-
-@functools.cache
-def prepare() -> None:
-    worker = Worker()
-    wrap(ModelRunner, "load_model", worker.load_model)
-    wrap(KVCacheConfigurator, "_handle_max_mamba_cache", worker.divide_memory)
-    # On a GPU, SGLang would keep its own kind of records for drafts, and apply them to the pool as floats.
-    wrap(KVCacheConfigurator, "_linear_lossless_verify_enabled", lambda *_: False)
-    wrap(MambaPool, "__init__", worker.make_pool)
-    wrap(attention_registry, "_create_linear_attention_backend", worker.make_backend)
-    wrap(hybrid_linear_attn_backend, "scatter_mamba_states_after_mtp_verify", worker.commit)
-    wrap(mamba2.PackedMamba2Backend, "__init__", worker.start_mamba2_backend)
-    hybrid_linear_attn_backend.Mamba2AttnBackend = mamba2.PackedMamba2Backend  # SGLang builds it by that name.
-    wrap(hybrid_linear_attn_backend, "track_mamba_states_if_needed", mamba2.copy_checkpoints)
-    wrap(mamba, "selective_state_update", mamba2.update_state)

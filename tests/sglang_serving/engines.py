@@ -16,8 +16,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from triton.runtime.cache import triton_key
 
+from ..engine_models import granite
 from ..helpers import ASSETS
-from ..mamba2_models import granite
 from ..plain_decoding import exact_log_probabilities
 
 SETTINGS = {

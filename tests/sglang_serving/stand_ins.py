@@ -6,7 +6,7 @@ import os
 
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hf_stepquant_sglang import wrap
+from hf_stepquant.model.patching import wrap
 
 from .ptx_platform import REPORT
 

@@ -12,7 +12,7 @@ from hf_stepquant.calibration.synthetic import synthetic_statistics
 from hf_stepquant_sglang import startup
 from measure_sglang import capacity, write_model
 
-from ..helpers import QWEN_27B, run_python
+from ..helpers import QWEN_27B, run_python, undeclared_overrides
 from ..test_cli import report
 from .engines import DRAFTS, Stopped, engine
 
@@ -113,3 +113,10 @@ def test_the_default_split_gives_more_slots_and_more_tokens_than_a_bf16_state_ge
         assert (predicted[state]["slots"], predicted[state]["tokens"]) == pytest.approx(
             (logged["slots"], logged["tokens"]), rel=2e-3
         )
+
+
+def test_every_override_is_in_the_table_of_patches():
+    from hf_stepquant_sglang import delta, mamba2, patches
+
+    for backend in (*delta.PACKED_BACKENDS.values(), mamba2.PackedMamba2Backend):
+        assert not undeclared_overrides(backend, patches.OVERRIDES)

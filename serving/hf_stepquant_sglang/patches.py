@@ -1,0 +1,97 @@
+"""All that the plugin wraps, overrides or sets in SGLang. Each is checked as the process that needs it starts.
+
+SGLang's own registry of hooks is not used, since it only logs a hook whose target is missing.
+"""
+
+import functools
+import importlib.metadata
+from collections.abc import Callable
+from typing import Any
+
+from hf_stepquant.model.patching import Patch, apply_all, members, update_importers, wrap
+
+_SGLANG = f"SGLang {importlib.metadata.version('sglang')}"
+_ATTENTION, _RUNNER = "sglang.srt.layers.attention", "sglang.srt.model_executor.model_runner:ModelRunner"
+_SIZING = "sglang.srt.mem_cache.kv_cache_configurator:KVCacheConfigurator"
+_COPIES = "sglang.kernels.ops.mamba.mamba_state_scatter_triton"
+
+_EVERY_BACKEND = {
+    "supports_prefill_graph_extend": "self",
+    "_track_mamba_state_extend": "self forward_batch h ssm_states forward_metadata ...",
+}
+_DELTA = {
+    **_EVERY_BACKEND,
+    "_create_kernel_dispatcher": "self backends",
+    "forward_decode": "self layer ...",
+    "forward_extend": "self layer forward_batch ...",
+}
+OVERRIDES = [
+    *members(f"{_ATTENTION}.linear.gdn_backend:GDNAttnBackend", "requires_contiguous_prefill_state", **_DELTA),
+    *members(f"{_ATTENTION}.linear.kda_backend:KDAAttnBackend", "accept_count", "_fused_chain_verify_fn", **_DELTA),
+    *members(
+        f"{_ATTENTION}.hybrid_linear_attn_backend:Mamba2AttnBackend",
+        __init__="self model_runner",
+        state_layer_cache="self layer_id",
+        **_EVERY_BACKEND,
+    ),
+    *members(_SIZING, "allocate_intermediate_ssm", _calculate_mamba_ratio="self"),
+]
+
+
+def for_every_process() -> None:
+    patches = [
+        Patch("sglang.srt.server_args:ServerArgs.check_server_args", "self", _check_arguments),
+        Patch(f"{_RUNNER}.__init__", "self ...", _start_runner),
+    ]
+    apply_all(_SGLANG, patches)
+
+
+def _check_arguments(stock: Callable[..., Any], arguments: Any) -> Any:
+    from .startup import check_plan, refuse_arguments
+
+    refuse_arguments(arguments)
+    check_plan(arguments)
+    return stock(arguments)
+
+
+def _start_runner(stock: Callable[..., Any], runner: Any, *arguments: Any, **keywords: Any) -> None:
+    for_worker()
+    stock(runner, *arguments, **keywords)
+
+
+@functools.cache
+def for_worker() -> None:
+    """`Worker.load_model` also replaces the property `mamba2_cache_params` of the model's config class."""
+    from . import mamba2  # These import SGLang's layers, which the launching process does not need.
+    from .worker import Worker
+
+    worker = Worker()
+    patches = [
+        Patch(f"{_RUNNER}.load_model", "self ...", worker.load_model),
+        Patch(f"{_SIZING}._handle_max_mamba_cache", "self total_rest_memory", worker.divide_memory),
+        # On a GPU, SGLang would keep its own kind of records for drafts, and apply them to the pool as floats.
+        Patch(f"{_SIZING}._linear_lossless_verify_enabled", "self", lambda *_: False),
+        Patch(
+            "sglang.srt.mem_cache.memory_pool:MambaPool.__init__",
+            "self ... spec_state_size speculative_num_draft_tokens allocate_intermediate_ssm",
+            worker.make_pool,
+        ),
+        Patch(
+            f"{_ATTENTION}.attention_registry:_create_linear_attention_backend", "runner fallback", worker.make_backend
+        ),
+        Patch(
+            f"{_COPIES}:scatter_mamba_states_after_mtp_verify",
+            "mamba_caches state_indices_tensor last_correct_step_indices mamba_track_indices mamba_steps_to_track "
+            "... skip_ssm",
+            worker.commit,
+        ),
+        Patch(f"{_COPIES}:track_mamba_states_if_needed", "conv_states ssm_states ...", mamba2.copy_checkpoints),
+        Patch(
+            f"{_ATTENTION}.mamba.mamba:selective_state_update",
+            "state x dt A B C D ... dt_bias state_batch_indices out intermediate_states_buffer retrieve_parent_token",
+            mamba2.update_state,
+        ),
+    ]
+    apply_all(_SGLANG, [*patches, *OVERRIDES])
+    wrap(mamba2.PackedMamba2Backend, "__init__", worker.start_mamba2_backend)
+    update_importers("sglang", mamba2.Mamba2AttnBackend, mamba2.PackedMamba2Backend)  # SGLang builds it by that name.
