@@ -15,6 +15,8 @@ def served_shape(text_config: Any, layers: Sequence[int] | None = None) -> State
     family = text_config.model_type.removesuffix("_text")
     if family not in FAMILIES:
         raise ValueError(f"STEPQuant does not serve {family} models in this engine. It serves {', '.join(FAMILIES)}.")
+    if family == "nemotron_h" and layers is None:  # NVIDIA's checkpoints bring a config class, which has only this.
+        layers = [index for index, letter in enumerate(text_config.hybrid_override_pattern) if letter == "M"]
     if family != "kimi_linear":
         if layers is None:
             return state_shape(text_config)
@@ -30,8 +32,9 @@ def served_shape(text_config: Any, layers: Sequence[int] | None = None) -> State
 
 def attention_layers(text_config: Any, shape: StateShape) -> int:
     """How many there are. In Nemotron-H, an MLP is a layer of its own."""
-    stateless = sum(kind in ("mlp", "moe") for kind in getattr(text_config, "layers_block_type", None) or ())
-    return text_config.num_hidden_layers - len(shape.layers) - stateless
+    if shape.model_type == "nemotron_h":
+        return text_config.hybrid_override_pattern.count("*")
+    return text_config.num_hidden_layers - len(shape.layers)
 
 
 def attention_values(text_config: Any, tensor_parallel: int) -> int:
