@@ -1,5 +1,6 @@
 """vLLM's description of a step, as the groups of requests that are treated alike."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,15 @@ from hf_stepquant_engine import Group, Prompts
 from hf_stepquant_kernels import Requests
 
 PADDING = 0  # vLLM's null block, which requests that only pad a batch point at. It must not be written.
+_BOUNDS = "stepquant_bounds"
+
+
+def keep_bounds(stock: Callable[..., Any], starts: Tensor, *arguments: Any, **keywords: Any) -> Any:
+    """Only vLLM's tables for the convolution are made from the host's copy of where prompts start. Keep it with them,
+    so that cutting prompts into pieces and chunks need not wait for the device."""
+    tables = stock(starts, *arguments, **keywords)
+    tables[0][_BOUNDS] = tuple(starts.tolist())
+    return tables
 
 
 def aligned(tensor: Tensor) -> Tensor:
@@ -34,7 +44,7 @@ def _mamba2_groups(metadata: Any, most_prompts: int) -> list[Group]:
     if metadata.num_prefills:
         slots, tokens = _vector(metadata.state_indices_tensor_p), metadata.num_prefill_tokens
         requests = Requests(slots, metadata.query_start_loc_p, ~metadata.has_initial_states_p, PADDING)
-        prompts = Prompts(slice(0, tokens), requests).in_pieces(most_prompts)
+        prompts = Prompts(slice(0, tokens), requests, metadata.nums_dict[_BOUNDS]).in_pieces(most_prompts)
         groups.append(Group(slice(decoded, decoded + tokens), requests, prompts=(*prompts,)))
     return groups
 
@@ -55,7 +65,8 @@ def groups_of(metadata: Any, most_prompts: int) -> list[Group]:
         slots = _vector(metadata.non_spec_state_indices_tensor)
         requests = Requests(slots, metadata.non_spec_query_start_loc, fresh, PADDING)
         reading = Requests(slots[decodes:], metadata.prefill_query_start_loc, fresh[decodes:], PADDING)
-        prompts = Prompts(slice(decodes, decodes + metadata.num_prefill_tokens), reading).in_pieces(most_prompts)
+        bounds = tuple(bound - decodes for bound in metadata.nums_dict[_BOUNDS][decodes:])
+        prompts = Prompts(slice(decodes, decodes + bounds[-1]), reading, bounds).in_pieces(most_prompts)
         groups.append(
             Group(metadata.non_spec_token_indx if drafting else everything, requests, None, decodes, (*prompts,))
         )
@@ -83,7 +94,7 @@ def rehearsals(drafts: int, many: int, device: torch.device) -> list[Group]:
             groups.append(Group(slice(count), requests(count, 1), torch.ones(count, dtype=torch.int32, device=device)))
     for count, length in ((1, 1), (1, 2), (2, 8)):
         reading = requests(count, length)._replace(fresh=torch.ones(count, dtype=torch.bool, device=device))
-        prompts = (Prompts(slice(0, count * length), reading),)
+        prompts = (Prompts(slice(0, count * length), reading, tuple(range(0, count * length + 1, length))),)
         # In Mamba2 the prompts follow the decoded tokens, so they may start at an address that is not aligned.
         groups += [Group(slice(first, first + count * length), reading, prompts=prompts) for first in (0, 1)]
     if drafts:  # In a step with both drafts and prompts, each group's tokens are gathered, and so have other strides.

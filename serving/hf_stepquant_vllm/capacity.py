@@ -41,7 +41,7 @@ def predict_capacity(config: Any, plan: QuantPlan, engine: Settings) -> dict[str
     text, shape = config.get_text_config(decoder=True), plan.shape
     token_nbytes, share = engine.token_nbytes(text, shape), shape.share(engine.tensor_parallel).geometry
     convolution = convolution_values(text, shape, engine.tensor_parallel, engine.drafts) * engine.dtype.itemsize
-    step = token_nbytes * (128 if engine.device == "cpu" or shape.model_type == "kimi_linear" else 16)
+    step = token_nbytes * (128 if engine.device == "cpu" or shape.model_type == "kimi_linear" else 64)
 
     def with_state(nbytes: int, more_pages: int) -> dict[str, Any]:
         page = round_up(convolution + nbytes, step)
@@ -54,8 +54,10 @@ def predict_capacity(config: Any, plan: QuantPlan, engine: Settings) -> dict[str
         sizes = {"block_size": block, "padding": page / (convolution + nbytes) - 1, "per_request": pages * group * page}
         return {**sizes, "max_concurrency": pool / pages, "cached_prefixes": cached}
 
-    # A dense state takes a page for each draft, and in Mamba2 one for a checkpoint from the middle of a prompt.
-    dense_pages = engine.drafts + (engine.prefix_caching and not share.erases)
+    # A dense state takes a page for each draft, and one for a checkpoint from the middle of a prompt. On a CPU, the
+    # delta rule has no such checkpoints with drafts.
+    has_checkpoints = engine.prefix_caching and not (share.erases and engine.device == "cpu" and engine.drafts)
+    dense_pages = engine.drafts + has_checkpoints
     frame = Frame.of(plan, engine.tensor_parallel, engine.drafts)
     beside_the_page, unit = frame.end - frame.page_nbytes, ROW_NBYTES if engine.drafts else 16
     pages = range(step, convolution + beside_the_page + MAX_BITS * share.values // 8 + 1, step)

@@ -1,12 +1,11 @@
 """The Kimi Delta Attention layer of Kimi-Linear."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.model_executor.layers.mamba.gdn.kimi_gdn_linear_attn import KimiGatedDeltaNetAttention
 
+from hf_stepquant_engine import Bounds
 from hf_stepquant_kernels import Gates
 
 from .layer import PackedMixin
@@ -30,7 +29,7 @@ class PackedKimiLayer(PackedMixin, KimiGatedDeltaNetAttention):
     def gates(self) -> Gates:
         return Gates(self.A_log, self.dt_bias, self.gate_lower_bound)
 
-    def chunk(self, *inputs: Tensor, states: Tensor, starts: Tensor, metadata: Any) -> tuple[Tensor, Tensor]:
+    def chunk(self, *inputs: Tensor, states: Tensor, starts: Tensor, bounds: Bounds) -> tuple[Tensor, Tensor]:
         from vllm.models.kimi_k3.nvidia.ops.third_party.kda import chunk_kda_with_fused_gate
 
         convolved, gate, beta = inputs

@@ -1,6 +1,5 @@
 """What vLLM's recurrent layers need in order to keep a packed state, whatever their family."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -10,7 +9,7 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
-from hf_stepquant_engine import Group, Prompts
+from hf_stepquant_engine import Bounds, Group, Prompts
 from hf_stepquant_kernels import Gates, Token
 
 from . import convolution
@@ -32,8 +31,7 @@ class PackedMixin(MambaBase):
         super().__init__(*arguments, **keywords)
         if self.activation not in ("silu", "swish"):
             raise ValueError(f"STEPQuant serves convolutions that end in a SiLU, not in {self.activation!r}.")
-        for index, table in enumerate(self.packed.add(self)):  # Sleep mode restores buffers.
-            self.register_buffer(f"stepquant_table_{index}", table, persistent=False)
+        self.packed.add(self)
 
     def gates(self) -> Gates:
         raise NotImplementedError
@@ -42,11 +40,10 @@ class PackedMixin(MambaBase):
         """The query, key and value."""
         raise NotImplementedError
 
-    def chunk(self, *inputs: Tensor, states: Tensor, starts: Tensor, metadata: Any) -> tuple[Tensor, Tensor]:
+    def chunk(self, *inputs: Tensor, states: Tensor, starts: Tensor, bounds: Bounds) -> tuple[Tensor, Tensor]:
         """vLLM's own kernel for prompts on a GPU: its outputs, and the last `[N, Hv, V, K]` states.
 
-        `inputs` are the convolution's output, and the projected gate and β. `metadata` is None unless these are all
-        the step's prompts.
+        `inputs` are the convolution's output, and the projected gate and β. `bounds` are `starts` on the host.
         """
         raise NotImplementedError
 
@@ -66,18 +63,16 @@ class PackedMixin(MambaBase):
                 del self.__dict__["get_state_dtype"]
 
     def get_kv_cache_spec(self, vllm_config: Any) -> Any:
-        """Ask for no extra pages for drafts. From vLLM 0.35, `worker._take_no_pages_for_drafts` does this."""
-        return dataclasses.replace(super().get_kv_cache_spec(vllm_config), num_speculative_blocks=0)
+        """The plain spec. A stock layer's own says how to cut its state by heads, and a frame cannot be cut."""
+        return MambaBase.get_kv_cache_spec(self, vllm_config)
 
     def get_cache_checkpoint_alignment(self) -> None:
         """No state is saved from the middle of a prompt's chunk, so the scheduler ends a chunk where it wants one."""
 
-    get_prefill_checkpoint_alignment = get_cache_checkpoint_alignment  # Its name before vLLM 0.35.
-
     def bind_kv_cache(self, kv_cache: Tensor) -> None:
         """Only `kv_cache` may refer to the pool, since vLLM frees a pool by resetting that."""
         super().bind_kv_cache(kv_cache)
-        self.packed.bind(self)
+        self.packed.states.bind(self.layer_idx, self.kv_cache[1])
         self._is_rehearsed = not self.packed.needs_rehearsal(self)
 
     def advance(self, inputs: Tensor, gate: Tensor, beta: Tensor, outputs: Tensor) -> bool:
@@ -104,9 +99,8 @@ class PackedMixin(MambaBase):
         def chunk(prompts: Prompts, dense: Tensor) -> tuple[Tensor, Tensor]:
             starts = prompts.requests.starts
             assert starts is not None
-            known = metadata if prompts.rows == slice(None) else None
             given = (aligned(tensor[prompts.tokens]) for tensor in (convolved, gate, beta))
-            result, dense = self.chunk(*given, states=dense.mT.contiguous(), starts=starts, metadata=known)
+            result, dense = self.chunk(*given, states=dense.mT.contiguous(), starts=starts, bounds=prompts.bounds)
             return result, dense.mT
 
         token = Token._make((*self.split(convolved), gate, beta))

@@ -1,6 +1,6 @@
 """The Mamba2 layer of Nemotron-H and Granite 4."""
 
-import dataclasses
+import functools
 from typing import Any
 
 import torch
@@ -8,11 +8,19 @@ from torch import Tensor
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.model_executor.layers.mamba import mamba_mixer2
 from vllm.model_executor.models.utils import extract_layer_index
+from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.attention.backends.mamba2_attn import compute_varlen_chunk_metadata
 
+from hf_stepquant_engine import Bounds
 from hf_stepquant_kernels import Gates
 
 from .layer import PackedMixin
+
+
+@functools.lru_cache(64)  # All layers of a step ask for the same.
+def _chunks_of(bounds: Bounds, size: int, device: torch.device) -> list[Tensor]:
+    on_host = compute_varlen_chunk_metadata(torch.tensor(bounds, device="cpu"), size)
+    return [async_tensor_h2d(table, device=device) for table in on_host]
 
 
 class PackedMamba2Layer(PackedMixin, mamba_mixer2.MambaMixer2):
@@ -20,14 +28,9 @@ class PackedMamba2Layer(PackedMixin, mamba_mixer2.MambaMixer2):
         self.layer_idx, self.tp_rank = extract_layer_index(prefix), get_tensor_model_parallel_rank()
         super().__init__(*arguments, prefix=prefix, **keywords)
 
-    def get_kv_cache_spec(self, vllm_config: Any) -> Any:
-        """See `get_cache_checkpoint_alignment`."""
-        spec = super().get_kv_cache_spec(vllm_config)
-        fields = (field for field in dataclasses.fields(spec) if "checkpoint" in field.name)
-        return dataclasses.replace(spec, **{field.name: field.default for field in fields})
-
     def conv_ssm_forward(self, projected_states: Tensor, output: Tensor) -> None:
-        inputs, dt = projected_states[:, self.tped_intermediate_size :].tensor_split([self.tped_conv_size], dim=1)
+        sizes = self.tped_conv_size, self.tped_dt_size  # The gate comes before these, unless it is projected apart.
+        inputs, dt = projected_states[:, -sum(sizes) :].split(sizes, dim=1)
         if not self.advance(inputs, dt, dt, output.unflatten(1, (-1, self.head_dim))):
             self.tune_in_fp32(self._warmup_ssd_kernels, projected_states)
 
@@ -39,12 +42,9 @@ class PackedMamba2Layer(PackedMixin, mamba_mixer2.MambaMixer2):
         groups = (-1, self.ssm_state_size)
         return query.unflatten(1, groups), key.unflatten(1, groups), value.unflatten(1, (-1, self.head_dim))
 
-    def chunk(self, *inputs: Tensor, states: Tensor, starts: Tensor, metadata: Any) -> tuple[Tensor, Tensor]:
+    def chunk(self, *inputs: Tensor, states: Tensor, starts: Tensor, bounds: Bounds) -> tuple[Tensor, Tensor]:
         (query, key, value), size = self.split(inputs[0]), self.model_config.get_mamba_chunk_size()
-        if metadata is None:
-            chunks = compute_varlen_chunk_metadata(starts, size)
-        else:
-            chunks = metadata.cu_chunk_seqlen_p, metadata.last_chunk_indices_p, metadata.seq_idx_p
+        chunks = _chunks_of(bounds, size, starts.device)
         output = value.new_empty(value.shape)
         settings = {
             "dt_bias": self.dt_bias,

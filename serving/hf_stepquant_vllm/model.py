@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.logger import init_logger
 
@@ -15,32 +16,49 @@ from hf_stepquant_engine import Frame, Group, States, states_for
 
 from .batch import groups_of
 
+logger = init_logger("vllm.stepquant")
+
+
+class _WeightsWatch(torch.nn.Module):
+    """vLLM calls a module's hook after every load and reload of weights. The hook cannot be on a recurrent layer, which
+    vLLM would then take for attention: a reload would hold that layer's incoming weights to the end."""
+
+    def __init__(self, packed: "PackedModel") -> None:
+        super().__init__()
+        self.process_weights_after_loading = packed.check_weights
+
 
 class PackedModel:
     states: States
 
-    def __init__(self, plan: QuantPlan, frame: Frame, backend: str, most_requests: int) -> None:
-        self.plan, self.frame, self._backend, self._most_requests = plan, frame, backend, most_requests
+    def __init__(self, config: Any, plan: QuantPlan, frame: Frame, backend: str) -> None:
+        self.plan, self.frame, self._backend = plan, frame, backend
+        self._device, self._most_requests = config.device_config.device, config.scheduler_config.max_num_seqs
+        self._has_dummy_weights = config.load_config.load_format == "dummy"
         # A class attribute refers to this object, and must not keep a finished engine's layers alive.
         self._layers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._first = self._last = -1
         self._groups: dict[int, list[Group]] = {}
 
-    def add(self, layer: Any) -> tuple[Tensor, ...]:
-        """Take in a new layer, and return the tables on the device that it needs."""
+    def add(self, layer: Any) -> None:
+        """Take in a new layer. Our tables are no buffers of it, since a reload of weights would wait for those."""
         if not self._layers:
-            device, share = layer.conv1d.weight.device, (layer.tp_rank, layer.tp_size)
-            self.states = states_for(self._backend, device)(self.plan, self.frame, share, device, self._most_requests)
+            layer.stepquant_watch = _WeightsWatch(self)
+            device, share = torch.empty(0, device=self._device).device, (layer.tp_rank, layer.tp_size)
+            with torch.device("cpu"):  # Some loaders build the model on the meta device.
+                kind = states_for(self._backend, device)
+                self.states = kind(self.plan, self.frame, share, device, self._most_requests)
         self._layers[layer.layer_idx] = layer
         self._first, self._last = min(self._layers), max(self._layers)
-        return self.states.tables_of(layer.layer_idx)
 
-    def bind(self, layer: Any) -> None:
-        """A layer has a new pool. The weights have been loaded by then."""
-        self.states.bind(layer.layer_idx, layer.kv_cache[1])
+    def check_weights(self) -> None:
+        """Warn of weights that the plan was not calibrated on. Only the first process has the channels that tell."""
+        if self._layers[self._first].tp_rank:
+            return
         convolutions = ((f"layers.{index}.conv1d", each.conv1d) for index, each in self._layers.items())
-        if layer.layer_idx == self._first and not layer.tp_rank and (warning := warning_about(self.plan, convolutions)):
-            init_logger("vllm.stepquant").warning_once(warning)
+        if not self._has_dummy_weights and (warning := warning_about(self.plan, convolutions)):
+            logger.warning(warning)
+        self._has_dummy_weights = False  # A trainer starts a server with those, and then sends real ones.
 
     def needs_rehearsal(self, layer: Any) -> bool:
         """Layers take the same GPU kernels, but for those of a basis. The first of each kind compiles them."""

@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from vllm.platforms import current_platform
 from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
 
 from hf_stepquant import QuantPlan
@@ -18,7 +19,7 @@ _NOTABLE_WASTE = 0.02
 
 def _predicted(config: Any, plan: QuantPlan) -> dict[str, Any]:
     """For a pool so large that its rounding does not show."""
-    model, cache, device = config.model_config, config.cache_config, config.device_config.device_type
+    model, cache, device = config.model_config, config.cache_config, "cpu" if current_platform.is_cpu() else "cuda"
     sharing = config.parallel_config.tensor_parallel_size, config.num_speculative_tokens, cache.enable_prefix_caching
     settings = Settings(2**50, model.max_model_len, model.dtype, device, *sharing, cache.cache_dtype)
     return predict_capacity(model.hf_text_config, plan, settings)

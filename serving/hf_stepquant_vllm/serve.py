@@ -3,10 +3,10 @@
 import importlib.metadata
 import importlib.util
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from . import OPTION, check_version, run_before
+from . import OPTION, check_version
 
 
 def serve(model: str, arguments: Sequence[str], plan: str | None) -> None:
@@ -22,13 +22,15 @@ def serve(model: str, arguments: Sequence[str], plan: str | None) -> None:
 
     from pydantic import ValidationError
     from vllm.entrypoints.cli.main import main
-    from vllm.entrypoints.cli.serve import ServeSubcommand
 
-    def add_option(_: Any, parsed: Any) -> None:
+    from . import patches
+
+    def add_option(stock: Callable[..., Any], command: Any, parsed: Any) -> Any:
         given = parsed.additional_config or {}
         parsed.additional_config = {**given, OPTION: plan or given.get(OPTION) or True}
+        return stock(command, parsed)
 
-    run_before(ServeSubcommand, "validate", add_option)
+    patches.for_command(add_option)
     sys.argv[1:] = ["serve", model, *arguments]
     try:
         main()

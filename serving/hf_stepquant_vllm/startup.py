@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from vllm import envs
 from vllm.logger import init_logger
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.platforms import current_platform
@@ -25,7 +26,7 @@ def _refuse_options(config: Any, shape: StateShape) -> None:
         f"--model-impl {config.model_config.model_impl}": config.model_config.model_impl not in ("auto", "vllm"),
         "--enable-dbo or --ubatch-size": processes.use_ubatching,
         "--use-replayssm": cache.use_replayssm,
-        "--mamba-cache-mode all": getattr(cache, "mamba_cache_mode", None) == "all",
+        "VLLM_BATCH_INVARIANT=1": envs.VLLM_BATCH_INVARIANT,
         "--kv-transfer-config": config.kv_transfer_config is not None,
         "--kv-offloading-size": cache.kv_offloading_size is not None,
         f"--tensor-parallel-size {processes.tensor_parallel_size} for {shape.geometry.key_heads} key heads": (
@@ -40,12 +41,17 @@ def _refuse_options(config: Any, shape: StateShape) -> None:
         raise ValueError(f'STEPQuant cannot serve {", or ".join(names)}. Change that, or leave out "{OPTION}".')
 
 
+def backend() -> str:
+    return "cpu" if current_platform.is_cpu() else "triton"
+
+
 def load(config: Any) -> tuple[QuantPlan, Frame]:
     model = config.model_config
     shape = served_shape(model.hf_text_config)
     _refuse_options(config, shape)
     plan = load_plan(option_of(config), shape, model.model, model.hf_text_config, model.revision, model.hf_token)
-    drafts = 0 if config.speculative_config is None else config.speculative_config.num_speculative_tokens
+    # As in vLLM's convolution states, there is room for drafts even in an engine that never verifies them.
+    drafts = config.num_speculative_tokens
     return plan, Frame.of(plan, config.parallel_config.tensor_parallel_size, drafts)
 
 
@@ -62,7 +68,7 @@ def check_once(config: Any) -> None:
     if model is None or getattr(model, "config_updated", False) or _is_for_the_drafter(config):
         return
     plan, frame = load(config)
-    publish(plan)
+    publish(plan, backend())
     if warning := waste_of(config, plan, frame.page_nbytes):
         logger.warning(warning)
 

@@ -1,0 +1,102 @@
+"""All that the plugin wraps, overrides or sets in vLLM. Each is checked as the process that needs it starts.
+
+Layers go in by `PluggableLayer.register_oot`, and loaded weights are seen by `process_weights_after_loading`. vLLM's
+other extension points do not serve:
+
+- `scheduler_cls` and `worker_cls` take one class each, which users need for their own. vLLM also warns that the first
+  is not public, and its CUDA checkpoints refuse any change of the second.
+- After `ModelRegistry.register_model`, a process keeps building the class that it first used for a checkpoint.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import vllm
+from vllm.model_executor.models import ModelRegistry
+
+from hf_stepquant.model.patching import Patch, apply_all, members
+from hf_stepquant_engine.families import served_shape
+
+from . import option_of, scheduler
+
+_VLLM = f"vLLM {vllm.__version__}"
+_MAMBA = "vllm.model_executor.layers.mamba"
+_SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
+
+# By rule: what the packed layer overrides, sets or calls in vLLM's.
+LAYERS = {
+    "gdn": [
+        *members(
+            f"{_MAMBA}.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention",
+            "_forward_method",
+            "_checkpoint_alignment",
+            "enable_fused_gdn_spec_decode",
+            "beta_scale",
+            forward_cuda="self hidden_states",
+            _forward_core="self mixed_qkv b a core_attn_out",
+            _warmup_prefill_kernels="self qkv_or_qkvz v_dim",
+        )
+    ],
+    "kda": [
+        *members(
+            f"{_MAMBA}.gdn.kimi_gdn_linear_attn:KimiGatedDeltaNetAttention",
+            _forward="self mixed_qkv g1 g2 beta core_attn_out",
+        )
+    ],
+    "mamba2": [
+        *members(
+            f"{_MAMBA}.mamba_mixer2:MambaMixer2",
+            conv_ssm_forward="self projected_states output",
+            _warmup_ssd_kernels="self projected_states",
+        )
+    ],
+}
+EVERY_LAYER = [
+    *members(
+        f"{_MAMBA}.abstract:MambaBase",
+        get_state_shape="self",
+        get_state_dtype="self",
+        get_kv_cache_spec="self vllm_config",
+        get_cache_checkpoint_alignment="self",
+        bind_kv_cache="self kv_cache",
+    ),
+    # It calls each module's `process_weights_after_loading`.
+    Patch("vllm.model_executor.model_loader.weight_utils:finalize_model_weights", "model ..."),
+]
+
+
+def for_command(around: Callable[..., Any]) -> None:
+    apply_all(_VLLM, [Patch("vllm.entrypoints.cli.serve:ServeSubcommand.validate", "self args", around)])
+
+
+def for_scheduler() -> None:
+    patches = [
+        Patch(f"{_SCHEDULER}.__init__", "self vllm_config kv_cache_config ..."),
+        Patch(f"{_SCHEDULER}._update_after_schedule", "self scheduler_output", scheduler.unpad_first_tokens),
+    ]
+    apply_all(_VLLM, patches)
+
+
+def for_worker(config: Any) -> None:
+    from . import batch, worker  # These import vLLM's layers, which a scheduler's process does not need.
+
+    if option_of(config) is None:
+        return
+    settings = config.model_config
+    model = ModelRegistry.resolve_model_cls(settings.architecture, model_config=settings)[0]
+    if hasattr(model, "get_mamba_specs_from_config"):
+        raise ValueError(f"STEPQuant cannot serve {model.__name__}, which keeps its state in a way of its own.")
+    of_model = f"{model.__module__}:{model.__qualname__}"
+    patches = [
+        Patch("vllm.v1.worker.worker_base:WorkerBase.__init__", "self vllm_config ..."),
+        Patch(f"{of_model}.get_mamba_state_shape_from_config", "vllm_config", worker.state_shapes),
+        Patch(f"{of_model}.get_mamba_state_dtype_from_config", "vllm_config", worker.state_dtypes),
+        Patch(f"{of_model}.get_mamba_state_copy_funcs", "mamba_types", worker.state_copiers),
+        Patch(f"{_MAMBA}.abstract:get_mamba_num_speculative_blocks", "vllm_config", worker.pages_for_drafts),
+        Patch(
+            "vllm.v1.attention.backends.utils:compute_causal_conv1d_metadata",
+            "query_start_loc_p_cpu ...",
+            batch.keep_bounds,
+        ),
+    ]
+    apply_all(_VLLM, [*patches, *EVERY_LAYER, *LAYERS[served_shape(settings.hf_text_config).geometry.gate]])
