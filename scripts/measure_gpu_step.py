@@ -1,8 +1,8 @@
 """Count what a decode step of vLLM's CUDA layers costs, stock and packed, by running their compiled code on the CPU.
 
-Run this in .venv-vllm. Each figure is a whole step's total over its layers, for the part of a layer between its input
-and output projections. Launches include torch's, but only Triton's have instructions and waits: those of each launch's
-longest warp. The requests' windows are out of step, and the stock state is BF16.
+Run this under `scripts/run without-gpu`. Each figure is a whole step's total over its layers, for the part of a layer
+between its input and output projections. Launches include torch's, but only Triton's have instructions and waits: those
+of each launch's longest warp. The requests' windows are out of step, and the stock state is BF16.
 """
 
 import argparse
@@ -10,15 +10,8 @@ import collections
 import contextlib
 import dataclasses
 import json
-import os
-import sys
-from pathlib import Path
 from typing import Any
 from unittest import mock
-
-os.environ |= {"TRITON_INTERPRET": "0", "VLLM_LOGGING_LEVEL": "ERROR", "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
-os.environ |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "TRITON_DEFAULT_FP_FUSION": "1"}
-sys.path.append(str(Path(__file__).parent.parent))  # for the machine in tests/
 
 import torch
 import triton

@@ -1,48 +1,29 @@
-"""These tests run the real engine on the CPU, and Triton's kernels, vLLM's and ours, as compiled code."""
+"""These tests run the real engine, with `platform` in a GPU's place."""
 
+import functools
 import multiprocessing
 import os
 from unittest import mock
 
+from . import platform
+
+platform.enable()
 os.environ |= {
-    "TRITON_INTERPRET": "0",
-    "TRITON_DEFAULT_FP_FUSION": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # So that a test can look at the scheduler.
+    "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "120",
+    "PACKED_KERNELS": "cpu",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # So that a test can look at the scheduler and the layers.
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
-    "VLLM_DISABLE_COMPILE_CACHE": "1",
-    "NUMBA_NUM_THREADS": "1",  # Otherwise the n-gram drafter leaves OpenMP with a thread for every core, busy or not.
 }
 
+# ruff: noqa: E402
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
-import hf_stepquant as sq
-from export_demo_model import FAMILIES, export
+pytest.register_assert_rewrite(f"{__package__}.engines")
 
-from ..helpers import ASSETS
-from . import cuda_layers  # noqa: F401  It must come before the rest of vLLM.
+from ..engine_models import rewrite, write_model
 
-
-def _through_fp32(function):
-    def widened(*arguments, **options):
-        def widen(x):
-            return x.float() if isinstance(x, torch.Tensor) else x
-
-        result = function(*map(widen, arguments), **{name: widen(x) for name, x in options.items()})
-        return result.to(arguments[0].dtype)
-
-    return widened
-
-
-# Without BF16 instructions, torch takes up to ten times as long for the same sums in FP32 and one rounding.
-if not torch.cpu._is_avx512_bf16_supported():
-    for name in ("linear", "conv1d"):
-        setattr(torch.nn.functional, name, _through_fp32(getattr(torch.nn.functional, name)))
+torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -52,7 +33,7 @@ def fewer_imports():
     Here the workers are forked from a process that has imported only vLLM, so each must still load the plugin.
     """
     workers = multiprocessing.get_context("forkserver")
-    workers.set_forkserver_preload(["vllm.v1.executor.multiproc_executor", "vllm.v1.worker.cpu_worker"])
+    workers.set_forkserver_preload(["vllm.v1.executor.multiproc_executor", "vllm.v1.worker.gpu_worker"])
     with (
         mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect()),
         mock.patch("vllm.v1.executor.multiproc_executor.get_mp_context", return_value=workers),
@@ -60,13 +41,49 @@ def fewer_imports():
         yield
 
 
+def with_working_experts(config, weights):
+    """Both experts take over the same part of the shared one, so a token that reaches neither gives a wrong answer."""
+    width, generator = config["moe_intermediate_size"], torch.Generator().manual_seed(0)
+    for mlp in (f"model.layers.{index}.mlp" for index in range(config["num_hidden_layers"])):
+        weights[f"{mlp}.gate.weight"].normal_(generator=generator)
+        gate, up, down = (weights[f"{mlp}.shared_expert.{name}_proj.weight"] for name in ("gate", "up", "down"))
+        for expert in range(config["num_experts"]):
+            for name, part in {"gate": gate[:width], "up": up[:width], "down": down[:, :width] / 2}.items():
+                weights[f"{mlp}.experts.{expert}.{name}_proj.weight"].copy_(part)
+        down[:, :width] = 0
+
+
+class Models(dict):
+    """Each family's folder, written when it is first asked for. Its plan has equal layers."""
+
+    def __init__(self, root):
+        self.root = root
+
+    def __missing__(self, family):
+        folder = self.root / family
+        write_model(folder, family, bits=6 if family.startswith("qwen") else 8, window=8, equal_layers=True)
+        if family == "qwen3_next":
+            rewrite(folder, with_working_experts)
+        return self.setdefault(family, str(folder))
+
+
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
-    """The demo model as each family, with a 6-bit plan of equal layers."""
-    folders = {family: tmp_path_factory.mktemp(family) for family in FAMILIES}
-    for family, folder in folders.items():
-        export(folder, family)
-        model = AutoModelForCausalLM.from_pretrained(folder)
-        plan = sq.calibrate(model, ASSETS / "calibration.txt", equal_layers=True, num_samples=8, seq_len=1024)
-        sq.attach_to_folder(folder, plan)
-    return {family: str(folder) for family, folder in folders.items()}
+    return Models(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def allowed(models):
+    """By family: twice the mean error of stock vLLM with an FP32 state, which comes from its BF16 activations."""
+    from .engines import assert_capacity_is_as_predicted, complete, engine, mean_error, prompts, states
+
+    @functools.cache
+    def twice_stock(family):
+        with engine(models[family], stepquant=False, mamba_ssm_cache_dtype="float32") as llm:
+            assert states(llm) == {"torch.float32"}
+            assert_capacity_is_as_predicted(llm, models[family], "fp32")
+            error = mean_error(complete(llm, prompts()), models[family])
+            assert error < 0.02  # The platform's own stand-ins are sound.
+            return 2 * error
+
+    return lambda family: twice_stock(family.replace("qwen3_next", "qwen3_5"))  # They compute one function.

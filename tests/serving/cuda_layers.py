@@ -1,31 +1,15 @@
-"""vLLM's CUDA layers, stock or packed, driven on a CPU by vLLM's own metadata. Run them inside `on_ptx`.
-
-Import this before the rest of vLLM, which would otherwise replace Triton by stubs on a CPU.
-"""
+"""vLLM's layers, stock or packed, driven by vLLM's own metadata. This reaches steps that only a CUDA graph pads."""
 
 import contextlib
-import importlib.util
 import tempfile
 from unittest import mock
 
 import torch
-import triton
-import triton.language
-import vllm.triton_utils
-
-vllm.triton_utils.triton, vllm.triton_utils.tl = triton, triton.language
-
-# ruff: noqa: E402
 from transformers import AutoConfig
-from triton.runtime import Autotuner
 from vllm.config import set_current_vllm_config
 from vllm.distributed import cleanup_dist_env_and_memory, init_distributed_environment, initialize_model_parallel
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
-from vllm.model_executor.layers.mamba import mamba_mixer2
-from vllm.model_executor.layers.mamba.gdn import kimi_gdn_linear_attn, qwen_gdn_linear_attn
-from vllm.model_executor.layers.mamba.ops import causal_conv1d, mamba_ssm, ssd_chunk_state, ssd_combined
-from vllm.platforms import current_platform
 from vllm.transformers_utils.configs.kimi_linear import KimiLinearConfig
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import CommonAttentionMetadata
@@ -33,49 +17,17 @@ from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadataBuilder
 from vllm.v1.attention.backends.mamba2_attn import Mamba2AttentionMetadataBuilder
 
 from hf_stepquant_engine import Frame
+from hf_stepquant_vllm import patches
 from hf_stepquant_vllm.kimi import PackedKimiLayer
 from hf_stepquant_vllm.layer import PackedMixin
 from hf_stepquant_vllm.mamba2 import PackedMamba2Layer
 from hf_stepquant_vllm.model import PackedModel
 from hf_stepquant_vllm.qwen import PackedQwenLayer
 
+from .platform import worker  # noqa: F401  It runs Triton's launches.
+
 HIDDEN = 64
 CACHE_GROUPS = 3  # as in a model with three recurrent layers to each attention layer
-
-
-def _as_on_cuda(stock):
-    """On a CPU, the last lines of some modules replace their Triton functions."""
-    spec = importlib.util.find_spec(stock.__name__)
-    with (
-        mock.patch.object(current_platform, "is_cpu", return_value=False),
-        mock.patch("vllm.triton_utils.HAS_TRITON", True),
-    ):
-        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module
-
-
-_CONVOLUTION, _SCAN, _STEP = map(_as_on_cuda, (causal_conv1d, ssd_combined, mamba_ssm))
-ssd_chunk_state.softplus = _STEP.softplus
-
-
-@contextlib.contextmanager
-def cuda_kernels():
-    """Make vLLM's layers call their Triton kernels, each in its first configuration."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(Autotuner, "prune_configs", lambda tuner, _: tuner.configs[:1]))
-        stack.enter_context(mock.patch.object(Autotuner, "_bench", lambda *_, **__: [0.0]))
-        stack.enter_context(
-            mock.patch.object(
-                kimi_gdn_linear_attn, "gather_initial_states", lambda pool, slots, _: 0 * pool[slots].nan_to_num()
-            )
-        )
-        for module, name in ((_SCAN, "mamba_chunk_scan_combined_varlen"), (_STEP, "selective_state_update")):
-            stack.enter_context(mock.patch.object(mamba_mixer2, name, getattr(module, name)))
-        stack.enter_context(mock.patch("torch.accelerator.device_index", contextlib.nullcontext))
-        for user in (causal_conv1d, qwen_gdn_linear_attn, kimi_gdn_linear_attn, mamba_mixer2):
-            for name in ("causal_conv1d_fn", "causal_conv1d_update"):
-                stack.enter_context(mock.patch.object(user, name, getattr(_CONVOLUTION, name)))
-        yield
 
 
 @contextlib.contextmanager
@@ -85,13 +37,15 @@ def configured(geometry, drafts=0, dtype="bfloat16", **options):
     sizes |= {"linear_num_key_heads": geometry.key_heads, "linear_num_value_heads": geometry.value_heads}
     drafting = {"method": "ngram", "num_speculative_tokens": drafts, "prompt_lookup_max": 3} if drafts else None
     options |= {"dtype": dtype, "max_model_len": 256, "enforce_eager": True, "enable_prefix_caching": False}
+    options |= {"additional_config": {"stepquant": True}, "max_num_seqs": 8}
     with tempfile.TemporaryDirectory() as folder:
         names = {"architectures": ["Qwen3_5ForCausalLM"], "hidden_size": HIDDEN, "chunk_size": 32}
         AutoConfig.for_model("qwen3_5_text", **names, **sizes).save_pretrained(folder)
         config = EngineArgs(
             folder, skip_tokenizer_init=True, speculative_config=drafting, **options
         ).create_engine_config()
-        with set_current_vllm_config(config), cuda_kernels(), torch.no_grad():
+        with set_current_vllm_config(config), torch.no_grad(), mock.patch("gc.collect"):
+            patches.for_worker(config)
             init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
             initialize_model_parallel()
             try:
@@ -119,7 +73,7 @@ class Layers:
         kind, frame = kind if is_packed else kind.__bases__[1], Frame.of(plan, 1, config.num_speculative_tokens)
         with (
             mock.patch.dict("vllm.model_executor.custom_op.op_registry_oot", clear=True),
-            mock.patch.object(PackedMixin, "next_model", PackedModel(plan, frame, "triton", slots), create=True),
+            mock.patch.object(PackedMixin, "next_model", PackedModel(config, plan, frame, "triton"), create=True),
             set_default_torch_dtype(config.model_config.dtype),
         ):
             self.layers = [
@@ -130,8 +84,6 @@ class Layers:
             for name, parameter in layer.named_parameters():
                 mean = {"A_log": -2, "A": -0.6, "dt_bias": -2 * bool(settings)}.get(name, float("norm" in name))
                 parameter.normal_(mean, 0.5 if "conv" in name else 0.14, generator=generator)
-            for module in layer.modules():
-                module.cpu_linear = torch.nn.functional.linear
             if hasattr(layer, "o_norm"):
                 layer.o_norm._forward_method = layer.o_norm.forward_cuda
             nbytes = layer.get_kv_cache_spec(config).page_size_bytes

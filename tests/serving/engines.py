@@ -1,8 +1,12 @@
 import contextlib
+import copy
 import functools
+import os
+from pathlib import Path
 from unittest import mock
 
 import torch
+import triton
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
@@ -14,23 +18,52 @@ from hf_stepquant_vllm.capacity import predict_capacity
 
 from ..helpers import ASSETS
 from ..plain_decoding import exact_log_probabilities
+from .platform.worker import REPORT
 
-SETTINGS = {"dtype": "bfloat16", "kv_cache_memory_bytes": 2**25, "max_model_len": 1536, "enforce_eager": True}
+OUR_KERNELS = {f"{name}_kernel" for name in ("basis", "step", "draft", "flush", "append", "settle", "dense", "copy")}
+SETTINGS = {"dtype": "bfloat16", "kv_cache_memory_bytes": 2**23, "max_model_len": 1024, "enforce_eager": True}
+SETTINGS |= {"max_num_seqs": 4, "max_num_batched_tokens": 128}
 DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+MTP = {"method": "mtp", "num_speculative_tokens": 2}
 
 
 @contextlib.contextmanager
-def engine(folder, stepquant=True, **options):
+def engine(folder, stepquant=True, kernels="cpu", **options):
     extra = {"additional_config": {"stepquant": stepquant}} if stepquant else {}
     # vLLM would collect garbage many times, for a second each, and these models are too small to need it.
-    with mock.patch("gc.collect"):
-        llm = LLM(folder, **{**SETTINGS, "disable_log_stats": False, **extra, **options})
+    with mock.patch("gc.collect"), mock.patch.dict(os.environ, PACKED_KERNELS=kernels):
+        llm = LLM(str(folder), **copy.deepcopy({**SETTINGS, "disable_log_stats": False, **extra, **options}))
     try:
         yield llm
     finally:
         with mock.patch("gc.collect"):
             llm.llm_engine.engine_core.shutdown()
             cleanup_dist_env_and_memory()
+
+
+def recurrent_layers(llm):
+    layers = llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
+    return [layer for layer in layers if hasattr(layer, "conv1d")]
+
+
+def states(llm):
+    return {str(layer.kv_cache[1].dtype) for layer in recurrent_layers(llm)}
+
+
+@contextlib.contextmanager
+def checked_launches(may_compile=True):
+    """Gives the names of our kernels that are launched inside it. None may be compiled there, or have a race.
+
+    `may_compile` is for vLLM's own kernels.
+    """
+    launched, compiled = set(), set()
+    REPORT.launches.clear()
+    with triton.knobs.runtime.scope():
+        triton.knobs.runtime.jit_post_compile_hook = lambda fn, **_: compiled.add(fn.name)
+        yield launched
+    launched |= OUR_KERNELS & {launch.kernel.name for launch in REPORT.launches}
+    assert not (OUR_KERNELS & compiled if may_compile else compiled)
+    assert not [race for race in REPORT.races if race[0] in OUR_KERNELS]
 
 
 def counted(llm, name):
@@ -42,16 +75,16 @@ def _text():
     return AutoTokenizer.from_pretrained(ASSETS / "gdn")((ASSETS / "heldout.txt").read_text("utf-8")[:60_000]).input_ids
 
 
-def prompts(lengths=(1, *range(20, 320, 20), *range(430, 510, 6), 602, 699)):
-    """A mean error moves by 10% between sets of 8 prompts. Many of these pass the end of the first block, at 512."""
+def prompts(lengths=(1, 20, 40, 150, 2, 9, 33, 70)):
+    """More than run at once, and one is longer than a step."""
     return [_text()[400 * index :][:length] for index, length in enumerate(lengths)]
 
 
-def complete(llm, token_ids, tokens=96):
+def complete(llm, token_ids, tokens=16, **options):
     """`tokens` is one number, or one for each prompt."""
     lengths = tokens if isinstance(tokens, list) else [tokens] * len(token_ids)
     sampling = [SamplingParams(temperature=0, max_tokens=length, ignore_eos=True, logprobs=0) for length in lengths]
-    return llm.generate([{"prompt_token_ids": ids} for ids in token_ids], sampling, use_tqdm=False)
+    return llm.generate([{"prompt_token_ids": ids} for ids in token_ids], sampling, use_tqdm=False, **options)
 
 
 def log_probabilities(result):
@@ -61,7 +94,9 @@ def log_probabilities(result):
 
 @functools.cache
 def _exact_model(folder):
-    return AutoModelForCausalLM.from_pretrained(folder)
+    """The bundled model that an engine's was made from, if there is one."""
+    bundled = {"qwen3_5": "gdn", "qwen3_next": "gdn", "kimi_linear": "kda"}.get(Path(folder).name)
+    return AutoModelForCausalLM.from_pretrained(ASSETS / bundled if bundled else folder)
 
 
 def reference(prompt, generated, folder=ASSETS / "gdn"):
@@ -80,7 +115,6 @@ def assert_capacity_is_as_predicted(llm, folder, state):
     settings = Settings(
         config.cache_config.kv_cache_memory_bytes,
         config.model_config.max_model_len,
-        device="cpu",
         tensor_parallel=config.parallel_config.tensor_parallel_size,
         drafts=config.speculative_config.num_speculative_tokens if config.speculative_config else 0,
         prefix_caching=config.cache_config.enable_prefix_caching,
@@ -88,7 +122,5 @@ def assert_capacity_is_as_predicted(llm, folder, state):
     )
     predicted = predict_capacity(AutoConfig.from_pretrained(folder), sq.QuantPlan.from_pretrained(folder), settings)
     concurrency = get_max_concurrency_for_kv_cache_config(config, core.scheduler.kv_cache_config)
+    assert predicted[state]["block_size"] == config.cache_config.block_size
     assert predicted[state]["max_concurrency"] == concurrency
-    assert {group.kv_cache_spec.block_size for group in core.scheduler.kv_cache_config.kv_cache_groups} >= {
-        predicted[state]["block_size"]
-    }

@@ -1,11 +1,10 @@
-"""The layers as they run on CUDA, on compiled code: driven by vLLM's own metadata, and inside the real engine."""
+"""Our Triton kernels in schedules that no small engine makes: padded, overflowing the backlog, and in pieces."""
 
 import gc
 import weakref
 
 import pytest
 import torch
-import triton
 
 import hf_stepquant_kernels as kernels
 from hf_stepquant import QuantPlan
@@ -16,8 +15,8 @@ from hf_stepquant_kernels.selftest import random_basis
 from hf_stepquant_kernels.triton import backlog
 from hf_stepquant_vllm.batch import PADDING
 
-from ..ptx import on_ptx
 from .cuda_layers import HIDDEN, Layers, configured
+from .engines import checked_launches
 
 GEOMETRIES = {
     "gdn": Geometry("gdn", 2, 1, 64, 64),
@@ -62,18 +61,18 @@ def tight_limits(monkeypatch):
         monkeypatch.setattr(module, "FEW_HEADS", 4)
 
 
-@pytest.mark.parametrize("gate", GEOMETRIES)
-@pytest.mark.parametrize("steps", [PLAIN, WITH_DRAFTS], ids=["plain", "drafts"])
-def test_any_schedule_gives_what_stock_layers_give_for_whole_prompts_and_compiles_nothing(steps, gate, monkeypatch):
-    plan, compiled = plan_for(gate), []
-    options = {"dtype": "float16", "mamba_ssm_cache_dtype": "float32"}
-    with on_ptx("89") as report, configured(GEOMETRIES[gate], 3 * (steps is WITH_DRAFTS), **options) as config:
+@pytest.mark.parametrize(
+    ("gate", "steps"),
+    [("gdn", PLAIN), ("kda", WITH_DRAFTS), ("mamba2", PLAIN)],  # `test_engine` has the other pairs.
+    ids=["gdn", "kda", "mamba2"],
+)
+def test_any_schedule_gives_what_stock_layers_give_for_whole_prompts_and_compiles_nothing(steps, gate):
+    plan, options = plan_for(gate), {"dtype": "float16", "mamba_ssm_cache_dtype": "float32"}
+    with configured(GEOMETRIES[gate], 3 * (steps is WITH_DRAFTS), **options) as config:
         packed, hidden = Layers(config, plan, True, 4), torch.randn(4, LENGTH, HIDDEN).half()
         packed.forward(hidden[0])
-        monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda repr, **_: compiled.append(repr))
-        results = list(run(packed, steps, hidden))
-        assert not compiled
-        assert not [race for race in report.races if race[0] in OURS]
+        with checked_launches(may_compile=False):
+            results = list(run(packed, steps, hidden))
 
         stock = Layers(config, plan, False, 4)
         expected = stock.forward(hidden[1:].flatten(0, 1), stock.metadata([1, 2, 3], [LENGTH] * 3, [0] * 3))
@@ -82,9 +81,6 @@ def test_any_schedule_gives_what_stock_layers_give_for_whole_prompts_and_compile
         # 8-bit codes and FP16 activations leave up to 1%, and one lost or extra token over 10%.
         assert ((output - wanted).norm(dim=(0, 2)) < 0.03 * wanted.norm(dim=(0, 2))).all(), (slot, first)
     assert all((layer.kv_cache[1][PADDING] == 255).all() for layer in packed.layers)
-
-
-OURS = {f"{name}_kernel" for name in ("basis", "step", "draft", "flush", "append", "settle", "dense")}
 
 
 def run(layers, steps, hidden):
@@ -108,7 +104,7 @@ def run(layers, steps, hidden):
 
 def test_many_prompts_are_unpacked_a_few_at_a_time(monkeypatch):
     sizes, unpack = [], kernels.unpack
-    with on_ptx("89"), configured(GEOMETRIES["gdn"], dtype="float16") as config:
+    with configured(GEOMETRIES["gdn"], dtype="float16") as config:
         layers = Layers(config, plan_for("gdn"), True, 8)
         monkeypatch.setattr(kernels, "unpack", lambda *x: sizes.append(len(x[3].slots)) or unpack(*x))
         layers.forward(torch.randn(14, HIDDEN).half(), layers.metadata([*range(1, 8)], [2] * 7, [0] * 7))
@@ -116,8 +112,26 @@ def test_many_prompts_are_unpacked_a_few_at_a_time(monkeypatch):
     assert sizes[-4:] == [2, 2, 2, 1]
 
 
+@pytest.mark.parametrize("gate", ["gdn", "mamba2"])
+def test_prompts_in_pieces_never_wait_for_the_device(gate):
+    class OnDevice(torch.Tensor):
+        def tolist(self):
+            raise AssertionError("This would wait for the device.")
+
+        item = __int__ = __index__ = __bool__ = tolist
+
+    with configured(GEOMETRIES[gate], dtype="float16") as config:
+        layers = Layers(config, plan_for(gate), True, 8)
+        layers.forward(hidden := torch.randn(10, HIDDEN).half())
+        expected = layers.forward(hidden, by_layer := layers.metadata([*range(1, 6)], [2] * 5, [0] * 5))
+        for metadata in by_layer.values():
+            name = "prefill_query_start_loc" if gate == "gdn" else "query_start_loc_p"
+            setattr(metadata, name, getattr(metadata, name).as_subclass(OnDevice))
+        assert torch.equal(layers.forward(hidden, by_layer), expected)
+
+
 def test_a_pool_is_freed_when_vllm_lets_go_of_it():
-    with on_ptx("89"), configured(GEOMETRIES["gdn"], dtype="float16") as config:
+    with configured(GEOMETRIES["gdn"], dtype="float16") as config:
         layers = Layers(config, plan_for("gdn"), True, 4)
         layers.forward(torch.randn(2, HIDDEN).half(), layers.metadata([1], [2], [0]))
         pools = [weakref.ref(layer.kv_cache[1].untyped_storage()) for layer in layers.layers]

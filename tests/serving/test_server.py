@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import openai
@@ -19,9 +20,10 @@ import hf_stepquant as sq
 
 from ..helpers import ASSETS, ROOT, generate, mixed_plan
 from ..test_cli import report
-from .engines import prompts, reference
+from .engines import SETTINGS, prompts, reference
 
 COMMAND = Path(sys.executable).with_name("hf-stepquant")
+SERVING = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 
 
 def wait_until(condition, seconds):
@@ -55,7 +57,8 @@ def server(tmp_path, unused_port):
     environment = {
         **os.environ,
         "PATH": f"{COMMAND.parent}:{os.environ['PATH']}",
-        "VLLM_ENABLE_V1_MULTIPROCESSING": "1",
+        **SERVING,
+        "PACKED_KERNELS": "triton",
     }
     for step in steps:
         subprocess.run(shlex.split(step), cwd=tmp_path, env=environment, check=True)
@@ -64,10 +67,12 @@ def server(tmp_path, unused_port):
         yield f"http://127.0.0.1:{unused_port}", log
 
 
-def test_the_openai_client_completes_streams_and_cancels(server):
-    url, log = server
+def test_the_openai_client_completes_streams_and_cancels(server, allowed):
+    (url, log), limit = server, allowed("qwen3_5")
     logged = re.search(r"Maximum concurrency for 2,048 tokens per request: (\S+)x", log.read_text())[1]
-    capacity = report("inspect", log.parent / "demo", "--device", "cpu", "--context", 2048, "--pool-gib", 0.1)["vllm"]
+    capacity = report("inspect", log.parent / "demo", "--device", "cuda", "--context", 2048, "--pool-gib", 1 / 64)[
+        "vllm"
+    ]
     assert logged == f"{capacity['packed']['max_concurrency']:.2f}" and capacity["packed"]["padding"] < 0.01
     said = re.search(
         r"STEPQuant packs .* (\S+) fit. With a BF16 .* (\S+) fit, and with FP32 .* (\S+) fit", log.read_text()
@@ -75,7 +80,7 @@ def test_the_openai_client_completes_streams_and_cancels(server):
     expected = [capacity[state]["max_concurrency"] for state in ("packed", "bf16", "fp32")]
     assert list(map(float, said.groups())) == pytest.approx(expected, rel=0.01)
     assert "'gdn_prefill_backend': 'triton'" in log.read_text()
-    client, (prompt,) = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0), prompts([100])
+    client, (prompt,) = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0), prompts([40])
     request = {"model": "demo", "prompt": prompt, "temperature": 0}
     extra = {"ignore_eos": True, "return_token_ids": True}
 
@@ -83,20 +88,42 @@ def test_the_openai_client_completes_streams_and_cancels(server):
         with urllib.request.urlopen(f"{url}/metrics") as page:
             return float(re.search(rf"^(?:vllm:)?{name}\S* (\S+)", page.read().decode(), re.M)[1])
 
-    assert metric("hf_stepquant_state_bytes") == sq.QuantPlan.from_pretrained(log.parent / "demo").nbytes_per_request
+    plan = sq.QuantPlan.from_pretrained(log.parent / "demo")
+    labels = f'{{backend="triton",bits="{plan.bits_per_value:.2f}",plan="{plan.digest}"}}'
+    assert metric(f"hf_stepquant_state_bytes{labels}") == plan.nbytes_per_request
     with client.completions.create(**request, max_tokens=1900, stream=True, extra_body=extra) as cancelled:
         next(iter(cancelled))
     wait_until(lambda: metric("num_requests_running") == 0, 60)
     assert metric("generation_tokens_total") < 1900
 
-    (whole,) = client.completions.create(**request, max_tokens=64, logprobs=0, extra_body=extra).choices
-    pieces = client.completions.create(**request, max_tokens=64, stream=True, extra_body=extra)
+    (whole,) = client.completions.create(**request, max_tokens=32, logprobs=0, extra_body=extra).choices
+    pieces = client.completions.create(**request, max_tokens=32, stream=True, extra_body=extra)
     assert "".join(piece.choices[0].text for piece in pieces) == whole.text
     assert whole.text == AutoTokenizer.from_pretrained(log.parent / "demo").decode(
         whole.token_ids, skip_special_tokens=True
     )
-    # Twice the stock engine's mean error, since these are only 64 tokens.
-    assert (torch.tensor(whole.logprobs.token_logprobs) - reference(prompt, whole.token_ids)).abs().mean() < 0.015
+    assert (torch.tensor(whole.logprobs.token_logprobs) - reference(prompt, whole.token_ids)).abs().mean() < limit
+
+
+def test_two_replicas_share_their_experts(models, allowed, tmp_path, unused_port):
+    """A replica with no request still takes part in every step, on padding alone."""
+    limit, folder = allowed("qwen3_next"), models["qwen3_next"]
+    options = {**SETTINGS, "host": "127.0.0.1", "port": unused_port, "data_parallel_size": 2, "api_server_count": 1}
+    flags = [f"--{name}" if value is True else f"--{name}={value}" for name, value in options.items()]
+    client, errors = openai.OpenAI(base_url=f"http://127.0.0.1:{unused_port}/v1", api_key="unused"), []
+
+    def ask(rank, prompt):
+        extra = {"extra_body": {"ignore_eos": True, "return_token_ids": True}}
+        extra["extra_headers"] = {"X-data-parallel-rank": str(rank % 2)}
+        request = {"model": folder, "prompt": prompt, "temperature": 0, "max_tokens": 16, "logprobs": 0}
+        (answer,) = client.completions.create(**request, **extra).choices
+        errors.append(torch.tensor(answer.logprobs.token_logprobs) - reference(prompt, answer.token_ids))
+
+    with running([COMMAND, "serve", folder, *flags, "--enable-expert-parallel"], tmp_path, os.environ | SERVING) as log:
+        ask(1, prompts()[1])
+        list(ThreadPoolExecutor().map(ask, range(8), prompts()))
+    assert log.read_text().count("STEPQuant packs") == 2
+    assert torch.cat(errors).abs().mean() < limit
 
 
 def test_serve_refuses_to_start_without_its_plugin(models):

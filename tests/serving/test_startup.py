@@ -38,7 +38,8 @@ def said(caplog, monkeypatch):
     return lambda: [record.getMessage() for record in caplog.records if record.name == "said"]
 
 
-def test_without_the_option_nothing_more_is_imported(models):
+def test_without_the_option_nothing_more_is_imported(models, monkeypatch):
+    monkeypatch.setenv("VLLM_PLUGINS", "ptx,stepquant")
     code = f"""
 import sys
 from vllm.engine.arg_utils import EngineArgs
@@ -51,7 +52,7 @@ print([name for name in sys.modules if name.startswith("hf_stepquant")])
 def test_a_wasteful_plan_brings_the_command_that_mends_it(models, said, tmp_path, monkeypatch):
     statistics = synthetic_statistics(shape_of(models["qwen3_5"]), "readout")
     statistics.plan(6).save_pretrained(tmp_path), statistics.save_pretrained(tmp_path)
-    assert configure(models["qwen3_5"], tmp_path).compute_hash()  # A Path is no JSON.
+    assert json.dumps(configure(models["qwen3_5"], tmp_path).additional_config)  # vLLM hashes it so.
     (warning,) = said()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("hf_stepquant_cli.loading.Source.load", None)
@@ -112,7 +113,6 @@ RECURRENT_DRAFTER = Namespace(method="draft_model", draft_model_config=Namespace
         ("parallel_config", "enable_dbo", True, "--enable-dbo"),
         ("parallel_config", "ubatch_size", 2, "--ubatch-size"),
         ("cache_config", "use_replayssm", True, "--use-replayssm"),
-        ("cache_config", "mamba_cache_mode", "all", "--mamba-cache-mode all"),
         (None, "kv_transfer_config", object(), "--kv-transfer-config"),
         (None, "speculative_config", RECURRENT_DRAFTER, "a draft model that has a recurrent state"),
     ],
@@ -131,8 +131,16 @@ def test_drafts_are_refused_where_convolution_states_are_transposed(models, monk
         configure(models["qwen3_5"], speculative_config=dict(DRAFTS))
 
 
+def test_batch_invariance_is_refused(models, monkeypatch):
+    config = configure(models["qwen3_5"])
+    monkeypatch.setattr(startup, "envs", Namespace(VLLM_BATCH_INVARIANT=True))
+    with pytest.raises(ValueError, match="cannot serve VLLM_BATCH_INVARIANT=1"):
+        startup.load(config)
+
+
 def test_other_platforms_and_kimi_on_the_cpu_are_refused(models, monkeypatch):
     config = configure(models["qwen3_5"])
+    monkeypatch.setattr(startup, "current_platform", Namespace(device_name="cpu", is_cuda=bool, is_cpu=lambda: True))
     with pytest.raises(ValueError, match="cannot serve kimi_linear on the CPU"):
         startup._refuse_options(config, KIMI_48B)
     monkeypatch.setattr(startup, "current_platform", Namespace(device_name="tpu", is_cuda=bool, is_cpu=bool))
@@ -148,7 +156,7 @@ def test_another_family_is_refused(tmp_path):
 
 def test_another_version_is_refused(models, monkeypatch):
     monkeypatch.setattr(vllm, "__version_tuple__", (0, 99, 0))
-    with pytest.raises(ValueError, match=r"supports vLLM 0\.32 to"):
+    with pytest.raises(ValueError, match=r"supports vLLM .*0\.36"):
         configure(models["qwen3_5"])
 
 

@@ -1,0 +1,72 @@
+"""PyTorch in the place of what vLLM has only as CUDA: experts, and Kimi-Linear's latent attention."""
+
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.custom_op import CustomOp
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
+
+
+@CustomOp.register_oot(name="UnquantizedFusedMoEMethod")
+class Experts(UnquantizedFusedMoEMethod):
+    """Qwen's: a softmax over the chosen ones. Each process adds up those that it holds."""
+
+    is_monolithic = True
+
+    def apply_monolithic(self, layer, x, router_logits, **_):
+        logits, chosen = router_logits.topk(layer.top_k)
+        places, result = chosen if layer.expert_map is None else layer.expert_map[chosen], torch.zeros_like(x)
+        for place, (first, second) in enumerate(zip(layer.w13_weight, layer.w2_weight, strict=True)):
+            gate, up = F.linear(x, first).chunk(2, dim=1)
+            result += (logits.softmax(1) * (places == place)).sum(1, keepdim=True) * F.linear(F.silu(gate) * up, second)
+        return result
+
+
+class Communicator(DeviceCommunicatorBase):
+    """With data parallelism, every process runs its experts on the tokens of all."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.all2all_manager = mock.NonCallableMock(support_fault_tolerance=False)
+
+    def dispatch_router_logits(self, hidden_states, router_logits, *_, **__):
+        dist.all_gather_object(everyone := [None] * self.world_size, (hidden_states, router_logits), self.cpu_group)
+        self._lengths = [len(hidden) for hidden, _ in everyone]
+        return tuple(map(torch.cat, zip(*everyone, strict=True)))
+
+    def combine(self, hidden_states, *_, **__):
+        return self.all_reduce(hidden_states).split(self._lengths)[self.rank_in_group]
+
+
+def _attend(layer, positions, queries, latents, shared_keys, outputs, name):
+    outputs.zero_()
+    if (by_layer := get_forward_context().attn_metadata) is None:
+        return
+    step, cache, width = by_layer[name], layer.kv_cache, layer.qk_nope_head_dim
+    slots = get_forward_context().slot_mapping[name][: step.num_actual_tokens]
+    starts, block = step.query_start_loc.tolist(), cache.shape[1]
+    cache[slots.clamp(0) // block, slots % block] = torch.cat([latents, shared_keys[:, 0]], dim=1)[: len(slots)]
+    for first, end, length, blocks in zip(starts, starts[1:], step.seq_lens.tolist(), step.block_table, strict=False):
+        held = cache[blocks[: -(-length // block)]].flatten(0, 1)[:length].float()
+        query = queries[first:end].transpose(0, 1).float()
+        query = torch.cat([query[..., :width] @ layer.W_UK_T.float(), query[..., width:]], dim=2)
+        hidden = torch.ones(end - first, length, dtype=torch.bool).triu(length - (end - first) + 1)
+        weights = (layer.scale * query @ held.T).masked_fill(hidden, -torch.inf).softmax(2)
+        outputs[first:end] = (weights @ held[:, : layer.kv_lora_rank] @ layer.W_UV.float()).transpose(0, 1).flatten(1)
+
+
+class LatentBackend(TritonAttentionBackend):
+    """It only describes each step. `_attend` does the work."""
+
+    @staticmethod
+    def get_impl_cls():
+        from vllm.models.kimi_k3.nvidia import mla
+
+        mla.MultiHeadLatentAttention._attention = _attend
+        mla.get_mla_prefill_backend = lambda _: dict
+        return lambda **settings: mock.NonCallableMock(**settings, dcp_world_size=1)

@@ -1,0 +1,22 @@
+"""Engines of two processes. `test_server` has data parallelism, which needs a server."""
+
+import pytest
+
+from .engines import DRAFTS, assert_capacity_is_as_predicted, complete, engine, mean_error, prompts
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3_next", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
+        ("granitemoehybrid", {"tensor_parallel_size": 2, "speculative_config": DRAFTS}),
+        ("nemotron_h", {"pipeline_parallel_size": 2, "kernels": "triton"}),
+    ],
+    ids=["heads and experts", "one group", "pipeline"],
+)
+def test_two_processes_are_as_exact_as_stock(models, allowed, family, options):
+    limit = allowed(family)
+    with engine(models[family], **options) as llm:
+        if "tensor_parallel_size" in options:
+            assert_capacity_is_as_predicted(llm, models[family], "packed")
+        assert mean_error(complete(llm, prompts()), models[family]) < limit
