@@ -13,13 +13,7 @@ import zipfile
 from email import message_from_bytes
 from pathlib import Path
 
-HASHES = {
-    "0.32.0": "5e2ecdc5b0baf72921c288486417ca82778456a448e4fe60b62ee43c0dfc8611",
-    "0.33.0": "4b6bdec4ab269990bf70d45a3c1e94c3760a27064513760193b26d6f0da883aa",
-    "0.34.0": "79ca4b3cd74aec08c4bf476bdf0cb15735b605ae5368526a2faae1e30f044ca2",
-    "0.35.0": "c1d271311e83a8272ef2b596f28f1145599dde26acdcc38046bb306fc762475b",
-    "0.36.0": "5c3646be753395bb16f0f393ff9d9c4b2200037fa76ecf3438d0cbc8d08ca675",
-}
+HASHES = {"0.36.0": "5c3646be753395bb16f0f393ff9d9c4b2200037fa76ecf3438d0cbc8d08ca675"}
 FOR_A_GPU = re.compile(
     r"torch|PyNvVideoCodec|flashinfer|tilelang|nvidia|nvtx|fastsafetensors|instanttensor|quack|tokenspeed|humming"
     r"|.*extra =="

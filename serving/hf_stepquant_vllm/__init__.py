@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 OPTION = "stepquant"
-OLDEST, NEWEST = (0, 32), (0, 36)
+VERSION = (0, 36)
 
 
 def option_of(config: Any) -> Any:
@@ -22,14 +22,15 @@ def option_of(config: Any) -> Any:
 
 
 def _is_supported() -> bool:
-    return OLDEST <= tuple(sys.modules["vllm"].__version_tuple__[:2]) <= NEWEST
+    return tuple(sys.modules["vllm"].__version_tuple__[:2]) == VERSION
 
 
 def check_version() -> None:
     if not _is_supported():
         raise ValueError(
-            "STEPQuant supports vLLM {}.{} to {}.{}, and this is {}. Install one of those, or upgrade "
-            "hf_stepquant.".format(*OLDEST, *NEWEST, sys.modules["vllm"].__version__)
+            "STEPQuant supports vLLM {}.{}, and this is {}. Install that release, or upgrade hf_stepquant.".format(
+                *VERSION, sys.modules["vllm"].__version__
+            )
         )
 
 
