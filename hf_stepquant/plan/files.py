@@ -1,6 +1,7 @@
 """Local files."""
 
 import contextlib
+import functools
 import os
 import re
 import shutil
@@ -24,8 +25,9 @@ def not_found(name: str | os.PathLike[str], wanted: str, error: Exception) -> st
     return f"There is no file or folder '{name}' here, and the Hub gave no {wanted} under that name. It said: {error}"
 
 
-def replace_file(path: Path, content: bytes) -> None:
-    """Write a file atomically, so that a crash or a full disk leaves the old one whole."""
+def replace_file(path: Path, content: bytes, private: bool = False) -> None:
+    """Write a file atomically, so that a crash or a full disk leaves the old one whole. Only its owner can read a
+    `private` one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     for left in path.parent.glob(f".{'[0-9a-f]' * 32}.tmp"):  # from saves that were killed
         with contextlib.suppress(FileNotFoundError):
@@ -33,11 +35,11 @@ def replace_file(path: Path, content: bytes) -> None:
                 left.unlink()
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        with temporary.open("wb") as file:
+        with open(temporary, "wb", opener=functools.partial(os.open, mode=0o600 if private else 0o666)) as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        if path.exists():
+        if path.exists() and not private:
             shutil.copymode(path, temporary)
         temporary.replace(path)
     finally:

@@ -50,6 +50,7 @@ class TensorFile:
     summed_from: int = 1
     max_nbytes: int = 512 * 2**20
     remedy: str = "calibrate again to save a new one"
+    private: bool = False
 
     @property
     def name(self) -> str:
@@ -57,6 +58,8 @@ class TensorFile:
 
     def find(self, source: str | os.PathLike[str], **hub_options: Any) -> Path:
         """The local path of the file that `source` names: the file itself, a folder, or a Hub repository."""
+        if str(source).startswith("~"):
+            source = os.path.expanduser(source)
         if os.path.isfile(source):
             return Path(source)
         if is_mistyped_path(source):
@@ -72,10 +75,10 @@ class TensorFile:
         header = {"format": f"hf_stepquant.{self.kind}", "format_version": str(self.version), **metadata}
         header["checksum"] = checksum(header, ((name, tensors[name]) for name in sorted(tensors)))
         content = safetensors.torch.save(tensors, header)
-        path = Path(folder, self.name)
+        path = Path(os.path.expanduser(folder), self.name)
         if _header_nbytes(content) > MAX_HEADER_NBYTES:
             raise ValueError(f"The {self.kind}'s metadata passes the limit of 1 MiB. Record less with it.")
-        replace_file(path, content)
+        replace_file(path, content, self.private)
         return path
 
     @contextlib.contextmanager
