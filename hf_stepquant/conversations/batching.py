@@ -8,14 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..layers.attention import within_tokens
+from ..layers.hybrid import is_sparse
 from ..layers.packed import PackedLayer
 from ..layers.recording import count_tokens
 from ..model import history
 from .tensors import check_keepable, convolution_states, fill_attention, fill_packed, holders, keys_and_values
-
-
-def is_sparse(layer: Any) -> bool:
-    return hasattr(layer, "compressed_states") or hasattr(layer, "indexer_keys")
 
 
 def _check(cache: Any) -> int:
@@ -35,8 +32,8 @@ def _side_by_side(*caches: Any) -> Iterator[tuple[Any, ...]]:
     return zip(*([layer for _, layer in holders(cache)] for cache in caches), strict=True)
 
 
-def concatenate(caches: Sequence[Any], least: int = 0) -> tuple[Any, Tensor]:
-    """The batch has the length of the longest, or `least` if that is more."""
+def concatenate(caches: Sequence[Any], mask: Tensor | None = None) -> tuple[Any, Tensor]:
+    """The rows are padded on the left, or as `mask` says."""
     if not caches:
         raise ValueError("There are no caches to concatenate.")
     if any(_check(cache) != 1 for cache in caches):
@@ -48,8 +45,9 @@ def concatenate(caches: Sequence[Any], least: int = 0) -> tuple[Any, Tensor]:
     if any(cache.history.has_padding for cache in caches):
         caches = [split(cache, None)[0] if cache.history.has_padding else cache for cache in caches]
     lengths, joined = [count_tokens(cache) for cache in caches], caches[0]._empty_copy(regrouped=True)
-    total = max(*lengths, least)
-    joined.history = history.joined([cache.history for cache in caches], lengths, total)
+    total = max(lengths) if mask is None else mask.shape[1]
+    is_real = torch.arange(total, 0, -1) <= torch.tensor(lengths)[:, None] if mask is None else mask.cpu() != 0
+    joined.history = history.joined([cache.history for cache in caches], is_real)
     for layer, *parts in _side_by_side(joined, *caches):
         if isinstance(layer, PackedLayer):
             inputs = {i: torch.cat([part.conv_states[i] for part in parts]) for i in convolution_states(parts[0])}
@@ -58,33 +56,48 @@ def concatenate(caches: Sequence[Any], least: int = 0) -> tuple[Any, Tensor]:
         sides = list(zip(*map(keys_and_values, parts), strict=True))
         longest = min(total, layer.sliding_window - 1) if getattr(layer, "is_sliding", False) else total
         keys, values = (torch.cat([F.pad(x, (0, 0, longest - x.shape[2], 0)) for x in side]) for side in sides)
+        if (is_real[:, :-1] > is_real[:, 1:]).any():
+            places = is_real.argsort(stable=True).argsort().to(keys.device)[:, None, :, None]
+            keys, values = keys.take_along_dim(places, 2), values.take_along_dim(places, 2)
         fill_attention(layer, keys, values, total)
-    mask = torch.arange(total, 0, -1) <= torch.tensor(lengths)[:, None]
-    return joined, mask.long().to(joined.layers[joined.plan.shape.layers[0]].state.device)
+    return joined, is_real.long().to(joined.layers[joined.plan.shape.layers[0]].state.device)
+
+
+def _real_tokens(cache: Any, read: Tensor, attention_mask: Tensor | None) -> Tensor:
+    """Where a batch has no padding. A file without tokens needs a mask to say so, which may be shorter or longer."""
+    is_real = read != history.PADDING
+    if attention_mask is not None:
+        mask = torch.as_tensor(attention_mask)[..., : read.shape[1]].cpu() != 0
+        if mask.ndim != 2 or len(mask) != len(read):
+            raise ValueError(f"The attention mask must have {len(read)} rows.")
+        covered = read[:, : mask.shape[1]]
+        is_wrong = ~mask & (covered != history.PADDING) & ((covered != history.UNKNOWN) | mask.cummax(1).values)
+        if is_wrong.any() or (cache.history.pad_id is None and (mask & (covered == history.PADDING)).any()):
+            raise ValueError("The attention mask is not the one that this batch was read with. Leave it out.")
+        is_real[:, : mask.shape[1]] &= mask
+    return is_real
 
 
 def split(cache: Any, attention_mask: Tensor | None, rows: Sequence[int] | None = None) -> list[Any]:
     batch, tokens = _check(cache), count_tokens(cache)
     read, offsets = cache.history.tokens(batch, tokens), cache.history.offsets
-    mask = read != history.PADDING if attention_mask is None else torch.as_tensor(attention_mask)[..., :tokens].cpu()
-    if mask.ndim != 2 or len(mask) != batch or (mask.long().diff() < 0).any() or not mask[:, -1].all():
-        raise ValueError(f"The attention mask must have {batch} rows, with padding only on the left.")
-    covered = read[:, : mask.shape[1]]
-    if ((covered != history.UNKNOWN) & ((covered == history.PADDING) != (mask == 0))).any():
-        raise ValueError("The attention mask is not the one that this batch was read with. Leave it out.")
-    rows = range(batch) if rows is None else rows
-    lengths = (tokens - (mask == 0).sum(1))[list(rows)].tolist()
-    singles = [cache._empty_copy(regrouped=True) for _ in rows]
-    for single, row, length in zip(singles, rows, lengths, strict=True):
-        single.history = history.History(read[row, None, -length:], None if offsets is None else offsets[row, None])
-    for layer, *parts in _side_by_side(cache, *singles):
-        held = () if isinstance(layer, PackedLayer) else keys_and_values(layer)
-        for row, part, length in zip(rows, parts, lengths, strict=True):
-            if held:
-                fill_attention(part, held[0][row, None, :, -length:], held[1][row, None, :, -length:], length)
-            else:
+    is_real, singles = _real_tokens(cache, read, attention_mask), []
+    dense = {id(x): keys_and_values(x) for _, x in holders(cache) if not isinstance(x, PackedLayer)}
+    for row in range(batch) if rows is None else rows:
+        if not (length := len(places := is_real[row].nonzero().flatten())):
+            raise ValueError(f"Row {row} has read only padding, so it is no conversation yet.")
+        singles.append(single := cache._empty_copy(regrouped=True))
+        single.history = history.History(read[row, None, places], None if offsets is None else offsets[row, None])
+        for layer, part in _side_by_side(cache, single):
+            if isinstance(layer, PackedLayer):
                 inputs = {index: states[row, None] for index, states in convolution_states(layer).items()}
                 fill_packed(part, layer.state.pages[row, None], inputs, length)
+                continue
+            held = dense[id(layer)][0].shape[2]  # A sliding window holds only the last tokens.
+            if len(kept := places[places >= tokens - held] - (tokens - held)) < min(length, held):
+                raise ValueError(f"Row {row} has read padding that pushed its tokens out of a sliding window.")
+            keys, values = (x[row, None].index_select(2, kept.to(x.device)) for x in dense[id(layer)])
+            fill_attention(part, keys, values, length)
     return singles
 
 

@@ -12,7 +12,7 @@ from transformers.generation import configuration_utils
 from ..cache import StepQuantRecurrentCache, resolve_plan
 from ..layers.attention import attention_options, within_tokens
 from ..layers.intercept import intercept
-from ..layers.recording import count_tokens
+from ..layers.recording import count_rows, count_tokens
 from ..model import patches
 from ..model.binding import get_plan, has_plan, packs_by_default
 from ..model.checks import check_layers
@@ -20,6 +20,7 @@ from ..model.families import state_shape
 from ..model.history import History, active
 from ..model.likeness import warn_of_other_weights
 from ..model.patching import update_importers
+from .endings import around_sampling
 from .resuming import prepare_turn, setting
 
 logger = logging.getLogger("hf_stepquant")
@@ -36,6 +37,7 @@ def install() -> None:
             "Mixin.generate": _generate,
             "._prepare_cache_for_generation": _prepare_cache,
             ".get_generation_mode": _check_mode,
+            "._sample": around_sampling,
             "._assisted_decoding": _assist,
             ".init_continuous_batching": _point_to_vllm,
         }
@@ -100,6 +102,7 @@ def _generate(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) 
         active.reset(reset)
         if is_given:
             chosen.history.repeated = 0
+            chosen.history.fit_offsets(count_rows(chosen))
 
 
 def _point_to_vllm(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -109,15 +112,6 @@ def _point_to_vllm(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: 
             "with a packed one: run hf-stepquant serve MODEL."
         )
     return stock(model, *args, **kwargs)
-
-
-def _warn_of_padding_between_turns(cache: StepQuantRecurrentCache, mask: Any) -> None:
-    seen = count_tokens(cache)
-    if seen and getattr(mask, "ndim", 0) == 2 and (mask[:, int(seen) - 1 :].long().diff() < 0).any():
-        logger.warning(
-            "The new tokens are padded, and padding after a conversation's start disturbs any recurrent state. Read "
-            "each row's new tokens by themselves, and then join the caches with StepQuantRecurrentCache.concatenate."
-        )
 
 
 def _assist(stock: Callable[..., Any], model: Any, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
@@ -183,7 +177,7 @@ def _prepare_cache(
             )
         check_layers(model, cache.plan.shape)
         warn_of_other_weights(cache.plan, model)
-        _warn_of_padding_between_turns(cache, model_kwargs.get("attention_mask"))
+        cache.history.is_given = True
         if named:  # Stock refuses a name beside a cache, but here they agree.
             generation_config = copy.copy(generation_config)
             generation_config.cache_implementation = None

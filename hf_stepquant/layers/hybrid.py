@@ -76,6 +76,15 @@ def attention_layers(layers: Sequence[Any]) -> dict[int, Any]:
     return {index: part for index, part in enumerate(parts) if isinstance(part, CacheLayerMixin)}
 
 
+def is_sparse(layer: Any) -> bool:
+    return hasattr(layer, "compressed_states") or hasattr(layer, "indexer_keys")
+
+
+def counts_by_position(layer: Any) -> bool:
+    """Whether an attention layer chooses keys by their place in the batch, where padding counts too."""
+    return getattr(layer, "is_sliding", False) or is_sparse(layer)
+
+
 def replace_attention(layers: list[Any], index: int, attention: Any) -> None:
     if isinstance(layers[index], HybridLayer):
         layers[index].attention = attention

@@ -21,6 +21,7 @@ from ..model.patching import Patch, wrap
 from ..model.rules import Call, Handler, Rule, modeling
 from ..plan import StateShape
 from .packed import PackedLayer
+from .padding import note_convolution, without_padding
 from .recording import record_in
 from .state import PackedState
 from .step import needs_gradients, run_packed, start_packed
@@ -80,13 +81,14 @@ def _take_expected() -> PackedLayer | None:
 def _around_convolution(stock: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
     """A layer of any cache updates its convolution state just before it calls its recurrence."""
     expect(None if layer.has_previous_state[0] else layer)
+    note_convolution(*args, **kwargs)
     return stock(layer, *args, **kwargs)
 
 
 def _first_prompt(layer: PackedLayer, call: Call) -> tuple[Tensor, Any]:
     if call.state is None and call.is_cached and not needs_gradients(call.token):
         return start_packed(layer, call)
-    return call.run_stock(call.token, call.state)
+    return call.run_stock(without_padding(call).token, call.state)
 
 
 @functools.cache

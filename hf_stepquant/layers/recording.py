@@ -1,5 +1,6 @@
 """Keeping a cache's history as a model reads tokens into it. The cache itself is never shown their ids."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,9 +8,12 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ..model.calling import parameters_of
 from ..model.history import PADDING, UNKNOWN, History, active
 from ..model.patching import wrap
 from .hybrid import attention_layers, packed_layers
+from .masks import is_plain, real_tokens
+from .padding import skipping
 
 _BY_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "mm_token_type_ids")
 
@@ -23,12 +27,6 @@ def count_tokens(cache: Any) -> int:
 def count_rows(cache: Any) -> int:
     state = next(iter(packed_layers(cache.layers).values())).state
     return 0 if state is None else len(state)
-
-
-def own_mask(cache: Any, new_tokens: int, device: torch.device) -> Tensor:
-    """The attention mask of a cache's rows, followed by that many tokens."""
-    seen = cache.history.tokens(count_rows(cache), count_tokens(cache))
-    return torch.nn.functional.pad(seen != PADDING, (0, new_tokens), value=True).long().to(device)
 
 
 class _Offsets:
@@ -58,19 +56,13 @@ def record_in(classes: Sequence[Any]) -> None:
                 kind.rope_deltas = _Offsets()  # type: ignore[attr-defined]
 
 
-def _as_read(inputs: Tensor, mask: Any, history: History) -> Tensor:
+def _as_read(inputs: Tensor, mask: Any, is_real: Tensor | None) -> Tensor:
     """The `[B, T]` entries of a history for token ids or embeddings."""
-    is_plain = mask is None or (isinstance(mask, Tensor) and mask.ndim == 2 and mask.shape[1] >= inputs.shape[1])
-    if inputs.ndim == 2 and is_plain:
+    if inputs.ndim == 2 and (mask is None or is_plain(mask, inputs.shape[1])):
         tokens = inputs.to(torch.long, copy=True)
     else:
         tokens = torch.full(inputs.shape[:2], UNKNOWN, device=inputs.device)
-    if mask is None or not is_plain:
-        return tokens
-    is_padding = mask[:, mask.shape[1] - tokens.shape[1] :].to(tokens.device) == 0
-    if tokens.shape[1] > 1 or not history.length:  # A decode step must not wait for the device.
-        history.has_padding |= bool(is_padding.any())
-    return tokens.masked_fill(is_padding, PADDING)
+    return tokens if is_real is None else tokens.masked_fill(~is_real.to(tokens.device), PADDING)
 
 
 def _around_model(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -81,6 +73,8 @@ def _around_model(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: A
         return stock(model, *args, **kwargs)
     history, seen = cache.history, count_tokens(cache)
     history.require_sound()
+    if len(args) > 1:
+        args, kwargs = args[:1], kwargs | dict(zip(parameters_of(type(model))[1:], args[1:], strict=False))
     if history.repeated:
         for name in (name for name in _BY_TOKEN if kwargs.get(name) is not None):
             axis = 1 if name == "inputs_embeds" else -1
@@ -91,16 +85,12 @@ def _around_model(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: A
     given = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
     if (inputs := next((x for x in given if isinstance(x, Tensor)), None)) is None:
         return stock(model, *args, **kwargs)
-    mask = args[1] if len(args) > 1 else kwargs.get("attention_mask")
-    if mask is None and history.has_padding and len(args) < 2 and attention_layers(cache.layers):
-        mask = kwargs["attention_mask"] = own_mask(cache, inputs.shape[1], inputs.device)
-        if kwargs.get("position_ids") is None:
-            offsets = 0 if history.offsets is None else history.offsets.to(mask.device)
-            kwargs["position_ids"] = (mask.cumsum(1) - 1)[:, seen:] + offsets
-    tokens, reset = _as_read(inputs, mask, history), active.set(history)
+    is_real, must_skip = real_tokens(cache, seen, inputs, kwargs)
+    tokens, reset = _as_read(inputs, kwargs.get("attention_mask"), is_real), active.set(history)
     history.is_open, history.is_touched = True, False
     try:
-        result = stock(model, *args, **kwargs)
+        with skipping(model, cache, is_real) if is_real is not None and must_skip else contextlib.nullcontext():
+            result = stock(model, *args, **kwargs)
     except BaseException:
         history.is_broken = history.is_touched
         raise
@@ -108,4 +98,5 @@ def _around_model(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: A
         history.is_open = False
         active.reset(reset)
     history.append(tokens, seen)
+    history.has_padding |= is_real is not None
     return result

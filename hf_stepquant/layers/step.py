@@ -7,6 +7,7 @@ from hf_stepquant_kernels import Token
 
 from ..model.rules import Call, reoriented
 from .packed import PackedLayer
+from .padding import without_padding
 from .state import PackedState
 
 
@@ -22,7 +23,7 @@ def start_packed(layer: PackedLayer, call: Call) -> tuple[Tensor, PackedState]:
 
 
 def run_packed(call: Call, is_first: bool = False) -> tuple[Tensor, PackedState]:
-    token, state, length = call.token, call.state, call.token.query.shape[1]
+    token, state, length = without_padding(call).token, call.state, call.token.query.shape[1]
     if needs_gradients(token):
         raise RuntimeError(
             "Gradients cannot flow through a packed state. Call the model under torch.no_grad(), or train with "

@@ -29,6 +29,11 @@ def layer_devices(model: Any) -> dict[int, torch.device]:
     return devices
 
 
+def parameters_of(kind: Any) -> list[str]:
+    """Of the `forward` of a module's class, in order."""
+    return [*inspect.signature(kind.forward).parameters][1:]
+
+
 def cache_argument(model: Any) -> str:
     """The name under which this version of transformers passes a cache, and returns it."""
     taken = inspect.signature(unwrapped(model).forward).parameters

@@ -1,7 +1,7 @@
 """What a cache has read: its tokens, its padding, and what the model would otherwise remember of it."""
 
 import contextvars
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +17,9 @@ class History:
     Attributes:
         offsets: `[B, 1]`, what a model that sees adds to positions after an image. None is zero.
         has_padding: Whether any row may have some.
+        pad_id: The token that `generate` put after rows that ended early, if any has.
+        has_ended: `[B]`, the rows for which the last output of `generate` ends in that token, which is yet unread.
+        is_given: Whether the caller of `generate` holds the cache.
         is_open: Whether a forward pass is under way.
         is_touched: Whether that pass has reached a layer.
         is_broken: Whether a pass failed after it had, which leaves the layers at different tokens.
@@ -27,7 +30,9 @@ class History:
         self._pieces, self.length = ([], 0) if tokens is None else ([tokens], tokens.shape[1])
         self.offsets, self.repeated = offsets, 0
         self.has_padding = tokens is not None and bool((tokens == PADDING).any())
-        self.is_open = self.is_touched = self.is_broken = False
+        self.pad_id: int | None = None
+        self.has_ended: Tensor | None = None
+        self.is_given = self.is_open = self.is_touched = self.is_broken = False
 
     def require_sound(self) -> None:
         if self.is_broken:
@@ -48,9 +53,32 @@ class History:
         if seen != self.length or len(self._pieces) > 256 or (self._pieces and len(self._pieces[0]) != len(tokens)):
             self._pieces = [self.tokens(len(tokens), seen)]
         self._pieces.append(tokens)
-        self.length = seen + tokens.shape[1]
-        if self.offsets is not None and len(self.offsets) != len(tokens):  # `generate` has repeated the rows.
-            self.offsets = self.offsets.repeat_interleave(len(tokens) // len(self.offsets), 0)
+        self.length, self.has_ended = seen + tokens.shape[1], None
+        self.fit_offsets(len(tokens))
+
+    def fit_offsets(self, rows: int) -> None:
+        """For beams or samples, `generate` adds one offset for each prompt, and only then repeats the rows."""
+        if self.offsets is not None and 0 < rows != len(self.offsets):
+            self.offsets = self.offsets[torch.arange(rows, device=self.offsets.device) * len(self.offsets) // rows]
+
+    def end(self, lengths: Mapping[int, int], pad_id: int, rows: int, length: int) -> None:
+        """These rows ended after so many tokens, and `generate` has padded them since."""
+        ends = torch.tensor([lengths.get(row, length + 1) for row in range(rows)], device="cpu")
+        is_padding = torch.arange(length, device="cpu") >= ends[:, None]
+        self._pieces, self.length = [self.tokens(rows, length).masked_fill(is_padding, PADDING)], length
+        self.pad_id, self.has_ended, self.has_padding = pad_id, ends <= length, True
+
+    def without_fillers(self, is_real: Tensor, token_ids: Tensor | None, seen: int) -> Tensor:
+        """A mask of the `seen` tokens and new ones, less the padding of rows that ended early. A caller's mask often
+        counts that, since `generate` returns none. `token_ids` are the mask's last, if they are known."""
+        if self.pad_id is None:
+            return is_real
+        is_filler = F.pad(self.tokens(len(is_real), seen) == PADDING, (0, is_real.shape[1] - seen))
+        if self.has_ended is not None:
+            is_filler[:, seen] = self.has_ended
+        if token_ids is not None:
+            is_filler[:, -token_ids.shape[1] :] &= token_ids.cpu() == self.pad_id
+        return is_real & ~is_filler
 
     def crop(self, length: int) -> None:
         if self._pieces and length < self.length:
@@ -61,6 +89,8 @@ class History:
             self._pieces = [self.tokens(len(self._pieces[0]), self.length)[rows.cpu()]]
         if self.offsets is not None:
             self.offsets = self.offsets[rows.to(self.offsets.device)]
+        if self.has_ended is not None:
+            self.has_ended = self.has_ended[rows.cpu()]
 
     def check_prompt(self, rows: int, seen: int, token_ids: Tensor, mask: Tensor | None) -> None:
         """Raise unless the prompt starts with the `seen` tokens that the cache has read."""
@@ -77,10 +107,10 @@ class History:
             )
 
 
-def joined(histories: Sequence[History], lengths: Sequence[int], total: int) -> History:
-    """Single conversations as one batch, padded on the left to `total` tokens."""
-    pairs = zip(histories, lengths, strict=True)
-    tokens = torch.cat([F.pad(each.tokens(1, n), (total - n, 0), value=PADDING) for each, n in pairs])
+def joined(histories: Sequence[History], is_real: Tensor) -> History:
+    """Single conversations as one batch, with padding wherever a token is not real."""
+    tokens = torch.full(is_real.shape, PADDING, device="cpu")
+    tokens[is_real] = torch.cat([x.tokens(1, n)[0] for x, n in zip(histories, is_real.sum(1).tolist(), strict=True)])
     known = next((each.offsets for each in histories if each.offsets is not None), None)
     if known is None:
         return History(tokens)

@@ -16,7 +16,7 @@ _CACHES, _MIXIN, _MODEL = "transformers.cache_utils", "transformers:GenerationMi
 _VERSION = Version(transformers.__version__)
 
 CACHING, GENERATING, ASSISTING = "a packed cache", "generating with a packed cache", "assisted decoding"
-QUANTISING, BATCHING = "quantised attention", "refusing generate_batch"
+QUANTISING, BATCHING, STORING = "quantised attention", "refusing generate_batch", "a prefix store"
 SAVING, PUSHING, LOADING = "saving a plan with its model", "pushing a plan with its model", "loading a model's plan"
 HUB_OPTIONS = ("cache_dir", "force_download", "proxies", "local_files_only", "token", "revision", "subfolder")
 
@@ -55,10 +55,12 @@ TABLE = {
         Patch(f"{_MIXIN}.generate", "self ..."),
         Patch(f"{_MIXIN}.generate", "self inputs generation_config ..."),
         Patch(f"{_MIXIN}._prepare_cache_for_generation", "self generation_config model_kwargs ..."),
+        Patch(f"{_MIXIN}._sample", "self input_ids ... stopping_criteria generation_config"),
         Patch("transformers:GenerationConfig.get_generation_mode", "self ..."),
         Patch("transformers.generation.configuration_utils:ALL_CACHE_IMPLEMENTATIONS"),
     ],
     ASSISTING: [Patch(f"{_MIXIN}._assisted_decoding", "self input_ids ...")],
+    STORING: [Patch(f"{_MIXIN}._prefill", "self input_ids generation_config model_kwargs")],
     BATCHING: [Patch(f"{_MIXIN}.init_continuous_batching", "self ...")],
     SAVING: [
         Patch(f"{_MODEL}.save_pretrained", "self ..."),

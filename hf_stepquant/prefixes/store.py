@@ -139,7 +139,7 @@ class PrefixStore:
             cache = self._new_cache()
         else:
             caches = [self._read(root, tokens, media, is_batch) for tokens in rows]
-            cache = batching.concatenate(caches, input_ids.shape[1] - 1)[0] if is_batch else caches[0]
+            cache = batching.concatenate(caches, mask[:, :-1])[0] if is_batch else caches[0]
 
         watcher = _KeepEnded(self, root, cache, ends)
         has_beams = (setting(self.model, (), kwargs, "num_beams") or 1) > 1

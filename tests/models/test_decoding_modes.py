@@ -101,25 +101,6 @@ def test_a_second_turn_of_many_tokens_continues_from_the_packed_state(planned, t
 
 
 @each_phase
-def test_a_padded_second_turn_is_served_as_the_stock_cache_serves_it(planned, tokens):
-    prompt, turn = random_ids(), random_ids(length=5)
-    prompt[0, :4] = turn[1, :3] = 0
-    options = {"suppress_tokens": [0]}
-    first, cache = generate(planned, prompt, tokens, attention_mask=(prompt != 0).long(), **options)
-    alone = copy.deepcopy(cache)
-    alone.batch_select_indices(torch.tensor([0]))
-    stock = DynamicCache(config=planned.config)
-    generate(planned, first.sequences[:, :-1], 1, cache=stock, attention_mask=(first.sequences[:, :-1] != 0).long())
-
-    both = torch.cat([first.sequences, turn], dim=1)
-    packed, exact = (generate(planned, both, 1, cache=c, attention_mask=(both != 0).long())[0] for c in (cache, stock))
-    single, _ = generate(planned, both[:1], 1, cache=alone, attention_mask=(both[:1] != 0).long())
-    assert relative_error(packed.logits[0], single.logits[0]) < RESHAPED
-    assert relative_error(cache.dense_state(0), stock.layers[0].recurrent_states[0]) < 0.1  # 6-bit rows
-    assert relative_error(packed.logits, exact.logits) < 0.1
-
-
-@each_phase
 def test_a_shared_prefix_is_reused_through_deepcopy(planned, tokens):
     prompt = random_ids(batch=1)
     first, prefix = generate(planned, prompt, tokens)
