@@ -116,9 +116,8 @@ class StepQuantRecurrentCache(Cache):
 
         `options` are the constructor's, but for `attention`, which the file has.
         """
-        model = unwrapped(model)
-        plan = plan_for(model, plan)
-        return load_conversation(folder, model, plan, functools.partial(cls, model.config, plan, **options))
+        config, plan = unwrapped(model).config, plan_for(model, plan)
+        return load_conversation(folder, model, plan, functools.partial(cls, config, plan, **options))
 
     @staticmethod
     def concatenate(caches: Sequence["StepQuantRecurrentCache"]) -> tuple["StepQuantRecurrentCache", Tensor]:

@@ -9,14 +9,16 @@ from typing import Any
 import torch
 
 from ..layers.recording import count_rows, count_tokens
-from ..model.calling import layer_devices
+from ..model.calling import layer_devices, unwrapped
 from ..model.history import History
 from ..plan import QuantPlan
 from ..plan.tensor_file import Mismatch, TensorFile
 from .fingerprint import Fingerprint
 from .tensors import check_keepable, export_layer, holders, import_layer, under
 
-CONVERSATION_FILE = TensorFile("conversation", version=2, max_nbytes=2**36, remedy="read the conversation's text again")
+CONVERSATION_FILE = TensorFile(
+    "conversation", version=3, max_nbytes=2**36, remedy="read the conversation's text again", private=True
+)
 MAX_TOKENS = 2**24
 
 
@@ -24,17 +26,21 @@ def save_conversation(cache: Any, folder: str | os.PathLike[str], model: Any) ->
     cache.history.require_sound()
     for index, layer in holders(cache):
         check_keepable(layer, index)
-    (weights, settings), tokens = Fingerprint.of(model), count_tokens(cache)
-    tensors = {"fingerprint": weights, "token_ids": cache.history.tokens(count_rows(cache), tokens).int()}
+    (tensors, metadata), tokens = Fingerprint.of(model).exported(), count_tokens(cache)
+    tensors["token_ids"] = cache.history.tokens(count_rows(cache), tokens).int()
     if cache.history.offsets is not None:
         tensors["position_offsets"] = cache.history.offsets.to("cpu", torch.long, copy=True)
+    if cache.history.pad_id is not None:
+        metadata["pad_id"] = str(cache.history.pad_id)
+    if cache.history.has_ended is not None:
+        tensors["has_ended"] = cache.history.has_ended.clone()
     if hasattr(cache, "position_ids"):  # In transformers 5.17, qwen4_exp keeps these on the cache itself.
         tensors["position_ids"] = cache.position_ids.to("cpu", copy=True, memory_format=torch.contiguous_format)
     for index, layer in holders(cache):
         for name, tensor in export_layer(layer).items():
             tensors[f"layers.{index}.{name}"] = tensor.to("cpu", copy=name != "state.pages").contiguous()
-    metadata = {"plan": cache.plan.digest, "attention": json.dumps(cache.attention), "tokens": str(tokens)}
-    return CONVERSATION_FILE.write(folder, tensors, metadata | {"model": json.dumps(settings)})
+    metadata |= {"plan": cache.plan.digest, "attention": json.dumps(cache.attention), "tokens": str(tokens)}
+    return CONVERSATION_FILE.write(folder, tensors, metadata)
 
 
 def load_conversation(
@@ -45,8 +51,7 @@ def load_conversation(
     with CONVERSATION_FILE.refusing_damage(path):
         if metadata["plan"] != plan.digest:
             raise Mismatch(f"The conversation in {path} was saved under another plan. Pass that one as plan=.")
-        saved = Fingerprint(tensors["fingerprint"], dict(json.loads(metadata.get("model", "{}"))))
-        if (difference := saved.difference_from(model)) is not None:
+        if (difference := Fingerprint.imported(tensors, metadata).difference_from(model)) is not None:
             raise Mismatch(f"The conversation in {path} was saved by another model: {difference}. Load it with that.")
         if not 0 < (tokens := int(metadata["tokens"])) <= MAX_TOKENS:
             raise ValueError(f"a conversation has 1 to {MAX_TOKENS:,} tokens, not {tokens}")
@@ -55,7 +60,7 @@ def load_conversation(
     cache, devices = new_cache(attention=attention), layer_devices(model)
     with CONVERSATION_FILE.refusing_damage(path):
         for index, layer in holders(cache):
-            import_layer(layer, under(f"layers.{index}.", tensors), devices[index], model.dtype, tokens)
+            import_layer(layer, under(f"layers.{index}.", tensors), devices[index], unwrapped(model).dtype, tokens)
         if len(batches := {len(state.pages) for state in cache._states.values()}) > 1:
             raise ValueError("its layers have batches of different sizes")
         read, offsets = tensors.get("token_ids"), tensors.get("position_offsets")  # Version 1 has neither.
@@ -63,6 +68,12 @@ def load_conversation(
             if read.shape != (*batches, tokens) or (offsets is not None and offsets.shape != (*batches, 1)):
                 raise ValueError(f"token_ids must be of shape {(*batches, tokens)}, with an offset for each row")
             cache.history = History(read.long(), None if offsets is None else offsets.to(devices[0], torch.long))
+        if "pad_id" in metadata:
+            cache.history.pad_id, cache.history.has_padding = int(metadata["pad_id"]), True
+        if (has_ended := tensors.get("has_ended")) is not None:
+            if has_ended.shape != (*batches,):
+                raise ValueError("has_ended must have a value for each row")
+            cache.history.has_ended = has_ended.bool()
         if (positions := tensors.get("position_ids")) is not None:
             if positions.shape != (3, *batches, tokens):
                 raise ValueError(f"position_ids must be of shape {(3, *batches, tokens)}")

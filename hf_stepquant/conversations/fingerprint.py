@@ -2,72 +2,94 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..model.binding import MARKER
 from ..model.calling import unwrapped
-from ..model.families import text_config
+from ..model.checksum import checksums
+from ..model.weights import named_weights
+from .settings import changed_settings, settings_of
 
-_SAMPLED_VALUES = 4096
-_UNKNOWN = 0
-# Config fields that leave the function alone. The layers' types show in the weights, and their names vary by version.
-_IDLE = (MARKER, "transformers_version", "architectures", "dtype", "use_cache", "return_dict", "initializer_range")
-_IDLE_PARTS = ("token_id", "output_", "dropout", "label", "layer_types", "block_type", "_coef", "auto_map")
-
-
-def _hashed(weight: Tensor) -> int:
-    if weight.is_meta:
-        return _UNKNOWN
-    sample = weight.detach().flatten()[:: weight.numel() // _SAMPLED_VALUES | 1].float().cpu()
-    return int.from_bytes(hashlib.sha256(sample.numpy().tobytes()).digest()[:3], "little") + 1
-
-
-def _adapters(model: Any) -> list[Any]:
-    """The distinct settings of PEFT's layers, which change the function and no weight."""
-    layers = (module for module in model.modules() if hasattr(module, "base_layer"))
-    found = ((x.active_adapters, x.disable_adapters, x.merged_adapters, getattr(x, "scaling", None)) for x in layers)
-    return sorted({repr(each) for each in found})
-
-
-def changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """Only settings that both have count, since versions of transformers add their own."""
-    return [
-        f"{name} was {value!r} and is now {new[name]!r}"
-        for name, value in old.items()
-        if json.dumps(new.get(name, value), sort_keys=True) != json.dumps(value, sort_keys=True)
-    ]
+_FLOATS = {str(dtype): dtype for dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16)}
 
 
 class Fingerprint(NamedTuple):
-    """`weights` has a hash of some values of each weight of the decoder, or 0 for an offloaded one."""
+    """A checksum and a type for each weight and buffer, in the model's order, and the model's settings.
 
-    weights: Tensor
+    Attributes:
+        dtypes: None in a file from before version 3, whose `weights` are those of `sampled_weights`.
+    """
+
+    weights: Sequence[int]
+    dtypes: Sequence[str] | None
     settings: Mapping[str, Any]
 
     @classmethod
     def of(cls, model: Any) -> "Fingerprint":
-        model = unwrapped(model)
-        settings = {
-            name: value
-            for name, value in text_config(model.config).to_dict().items()
-            if name[0] != "_" and name not in _IDLE and not any(part in name for part in _IDLE_PARTS)
+        weights, dtypes, _ = _read(model)
+        return cls(weights, dtypes, settings_of(model))
+
+    def exported(self) -> tuple[dict[str, Tensor], dict[str, str]]:
+        """The tensors and the metadata for a file."""
+        assert self.dtypes is not None
+        kinds = sorted(set(self.dtypes))
+        tensors = {
+            "fingerprint": torch.tensor(self.weights, dtype=torch.long, device="cpu"),
+            "fingerprint.dtypes": torch.tensor([*map(kinds.index, self.dtypes)], dtype=torch.uint8, device="cpu"),
         }
-        settings |= {"dtype": str(model.dtype), "adapters": _adapters(model)}
-        weights = torch.tensor(list(map(_hashed, model.get_decoder().parameters())), dtype=torch.int32)
-        return cls(weights, json.loads(json.dumps(settings, default=str)))
+        return tensors, {"dtypes": json.dumps(kinds), "model": json.dumps(self.settings)}
+
+    @classmethod
+    def imported(cls, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> "Fingerprint":
+        dtypes = None
+        if "dtypes" in metadata:
+            kinds = json.loads(metadata["dtypes"])
+            dtypes = [kinds[index] for index in tensors["fingerprint.dtypes"].tolist()]
+        return cls(tensors["fingerprint"].tolist(), dtypes, dict(json.loads(metadata.get("model", "{}"))))
 
     def difference_from(self, model: Any) -> str | None:
-        own = self.of(model)
-        changed = changed_settings(self.settings, own.settings)
-        if self.weights.shape != own.weights.shape:
-            changed.append(f"it had other weights: {self.weights.numel()} tensors, and now {len(own.weights)}")
-        elif (other := (self.weights != own.weights) & (self.weights != _UNKNOWN) & (own.weights != _UNKNOWN)).any():
-            names = [name for name, _ in unwrapped(model).get_decoder().named_parameters()]
-            changed.append(f"it had other weights, such as {names[int(other.nonzero()[0])]}")
-        elif len(changed) == 1 and changed[0].startswith("dtype"):  # The same values in a wider type.
+        changed = changed_settings(self.settings, settings_of(model))
+        if self.dtypes is None:
+            own, names = sampled_weights(model), [name for name, _ in unwrapped(model).get_decoder().named_parameters()]
+            other = [name for name, x, y in zip(names, self.weights, own, strict=False) if x and y and x != y]
+        else:
+            own, dtypes, names = _read(model, self.dtypes)
+            pairs = zip(names, self.weights, own, self.dtypes, dtypes, strict=False)
+            other = [name for name, x, y, x_type, y_type in pairs if (x, x_type) != (y, y_type)]
+        if len(self.weights) != len(own):
+            changed.append(f"it had other weights: {len(self.weights)} tensors, and now {len(own)}")
+        elif other:
+            changed.append(f"it had other weights, such as {other[0].removeprefix('model.')}")
+        elif len(changed) == 1 and changed[0].startswith("dtype"):  # The same values in another type.
             return None
         return "; ".join(changed) or None
+
+
+def _read(model: Any, wanted: Sequence[str] = ()) -> tuple[list[int], list[str], list[str]]:
+    """Checksums, types and names. A weight is read in its `wanted` type if that holds the same values."""
+    dtypes: list[str] = []
+    names: list[str] = []
+
+    def tensors() -> Iterator[Tensor]:
+        for index, (name, tensor) in enumerate(named_weights(model)):
+            dtype = _FLOATS.get(wanted[index], tensor.dtype) if index < len(wanted) else tensor.dtype
+            if dtype != tensor.dtype and torch.equal((cast := tensor.to(dtype)).to(tensor.dtype), tensor):
+                tensor = cast
+            dtypes.append(str(tensor.dtype))
+            names.append(name)
+            yield tensor
+
+    return checksums(tensors()), dtypes, names
+
+
+def sampled_weights(model: Any) -> list[int]:
+    """The fingerprint of older files: a hash of about 4,096 values of each weight of the decoder, or 0 if offloaded."""
+
+    def hashed(weight: Tensor) -> int:
+        sample = weight.detach().flatten()[:: weight.numel() // 4096 | 1].float().cpu()
+        return int.from_bytes(hashlib.sha256(sample.numpy().tobytes()).digest()[:3], "little") + 1
+
+    return [0 if weight.is_meta else hashed(weight) for weight in unwrapped(model).get_decoder().parameters()]

@@ -2,8 +2,6 @@
 
 import functools
 import hashlib
-import itertools
-import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,10 +9,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ..conversations.fingerprint import Fingerprint, changed_settings
 from ..conversations.tensors import export_layer, holders, import_layer, keys_and_values, under
 from ..layers.hybrid import attention_layers, packed_layers
-from ..model.calling import layer_devices, unwrapped
+from ..model.calling import layer_devices
 from ..model.history import History
 from .shelf import Shelf
 
@@ -25,36 +22,22 @@ def _serialised(tensors: dict[str, Tensor]) -> bytes:
     return safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
 
 
-def model_digest(shelf: Shelf, model: Any, state_format: Any) -> bytes:
-    """The shelf remembers the settings of each model, so that one which only gained settings is still known."""
-    weights, settings = Fingerprint.of(model)
-    # Offloaded weights cannot be read, so the model's name stands in for them.
-    known_by = [state_format, weights.tolist(), "" if weights.all() else unwrapped(model).name_or_path]
-    for variant in itertools.count():
-        name = b"m" + hashlib.sha256(json.dumps([*known_by, variant], sort_keys=True).encode()).digest()
-        if (found := shelf.get([name])) is None or not changed_settings(json.loads(found[0]), settings):
-            break
-    content = json.dumps(settings, sort_keys=True).encode() if found is None else found[0]
-    if found is None:
-        shelf.put({name: lambda: content})
-    return hashlib.sha256(name + content).digest()
-
-
 class Path:
-    """The prefixes of one row of tokens. `root` is a digest of all else that a state depends on."""
+    """The prefixes of one row of tokens. `root` is a digest of all else that a state depends on, and `suffix` ends
+    the names of its namespace's entries."""
 
-    def __init__(self, shelf: Shelf, root: bytes, tokens: Sequence[int]) -> None:
-        self._shelf, self._tokens, self._digests, digest = shelf, tokens, [b""], hashlib.sha256(root)
+    def __init__(self, shelf: Shelf, root: bytes, suffix: bytes, tokens: Sequence[int]) -> None:
+        self._shelf, self.tokens, self._digests, digest = shelf, tokens, [b""], hashlib.sha256(root + suffix)
         for token in tokens:
             digest.update(token.to_bytes(8, "little", signed=True))
-            self._digests.append(digest.digest())
+            self._digests.append(digest.digest() + suffix)
 
     def _blocks(self, length: int) -> list[bytes]:
         return [b"b" + self._digests[end] for end in range(BLOCK, length + 1, BLOCK)]
 
     def shared_length(self) -> int:
         """How far earlier prompts went the same way, in whole blocks."""
-        present = self._shelf.present(blocks := self._blocks(len(self._tokens)))
+        present = self._shelf.present(blocks := self._blocks(len(self.tokens)))
         return BLOCK * next((index for index, name in enumerate(blocks) if name not in present), len(blocks))
 
     def resume(self, cache: Any, model: Any, longest: int) -> int:
@@ -73,7 +56,7 @@ class Path:
         for index, layer in holders(cache):
             import_layer(layer, under(f"layers.{index}.", tensors), devices[index], model.dtype, length)
         offsets = tensors["offsets"].to(devices[0]) if "offsets" in tensors else None
-        cache.history = History(torch.tensor([self._tokens[:length]]), offsets)
+        cache.history = History(torch.tensor([self.tokens[:length]]), offsets)
 
     def keep(self, cache: Any, length: int) -> None:
         """Store a cache of one row, which has read this path's first `length` tokens."""

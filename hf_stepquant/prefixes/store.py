@@ -1,40 +1,27 @@
 """`generate` that resumes from a stored prefix, and stores states where later prompts will want them."""
 
-import hashlib
 import os
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache, StoppingCriteria, StoppingCriteriaList
 
 from ..cache import StepQuantRecurrentCache, plan_for
 from ..conversations import batching
-from ..hooks.resuming import setting
-from ..layers.hybrid import attention_layers
+from ..hooks.endings import watching_ends
+from ..hooks.resuming import inferred_mask, setting
+from ..layers.hybrid import attention_layers, counts_by_position
 from ..layers.recording import count_rows, count_tokens
+from ..model import patches
 from ..model.calling import cache_argument, input_device, unwrapped
 from ..model.history import UNKNOWN
-from .entries import Path, model_digest
+from .calls import MEDIA, TYPES, Reader, check_call
+from .entries import Path
+from .roots import model_digest, namespace_suffix, with_arguments
 from .shelf import Shelf
 
 # A chat template renders the last few tokens of a prompt differently once a reply follows them.
 MARGIN = 16
-_MEDIA = ("pixel_values", "pixel_values_videos", "image_grid_thw", "video_grid_thw")
-_TYPES = "mm_token_type_ids"
-
-
-class _KeepEnded(StoppingCriteria):
-    """Stops nothing. It stores each row of a batch as it ends, before the row goes on to read padding."""
-
-    def __init__(self, store: "PrefixStore", root: bytes, cache: Any, ends: Tensor) -> None:
-        self._store, self._root, self._cache, self._ends, self.ended = store, root, cache, ends, set[int]()
-
-    def __call__(self, input_ids: Any, scores: Any, **_: Any) -> Any:
-        for row in {*torch.isin(input_ids[:, -1].cpu(), self._ends).nonzero().flatten().tolist()} - self.ended:
-            self._store._keep_row(self._root, self._cache, row)
-            self.ended.add(row)
-        return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
 
 
 class PrefixStore:
@@ -47,32 +34,29 @@ class PrefixStore:
     """
 
     def __init__(
-        self, model: Any, folder: str | os.PathLike[str] | None = None, max_bytes: int = 2**32, **cache_options: Any
+        self, model: Any, folder: str | os.PathLike[str] | None = None, max_bytes: float = 2**32, **cache_options: Any
     ) -> None:
+        patches.require(patches.STORING)
         if not isinstance(max_bytes, int | float) or not max_bytes >= 2**16:
             raise ValueError(f"max_bytes must be a number of at least {2**16:,}, not {max_bytes!r}.")
-        self.model, self._options = model, {**cache_options, "plan": plan_for(model, cache_options.get("plan"))}
-        for index, layer in attention_layers((cache := self._new_cache()).layers).items():
-            if getattr(layer, "is_sliding", False) or batching.is_sparse(layer):
+        plan = cache_options.pop("plan", None)
+        self.model, self._options, self._plan = model, cache_options, None if plan is None else plan_for(model, plan)
+        for index, layer in attention_layers(self._new_cache().layers).items():
+            if counts_by_position(layer):
                 raise ValueError(f"A prefix store cannot serve layer {index}, which has sliding or sparse attention.")
-        self._format = [cache.plan.digest, cache.attention]
-        self._shelf = Shelf(folder, int(max_bytes))
+        self._shelf = Shelf(folder, max_bytes)
 
     @property
     def nbytes(self) -> int:
         """What the store holds now."""
         return self._shelf.nbytes
 
-    def _new_cache(self) -> StepQuantRecurrentCache:
-        return StepQuantRecurrentCache(unwrapped(self.model).config, **self._options)
+    def clear(self, namespace: str | None = None) -> None:
+        """Remove one namespace, or by default everything. None of its bytes stay in the file."""
+        self._shelf.clear(namespace_suffix(namespace))
 
-    def _root(self, media: dict[str, Tensor]) -> bytes:
-        """A digest of all but the tokens. It is taken anew at each call, since a model can change."""
-        digest = hashlib.sha256(model_digest(self._shelf, self.model, self._format))
-        for kind, tensor in sorted(media.items()):
-            digest.update(f"{kind}{tensor.dtype}{tensor.shape}".encode())
-            digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-        return digest.digest()
+    def _new_cache(self) -> StepQuantRecurrentCache:
+        return StepQuantRecurrentCache(unwrapped(self.model).config, plan_for(self.model, self._plan), **self._options)
 
     def _media_end(self, tokens: list[int]) -> int:
         """The position after the last image or video, and its closing token."""
@@ -80,73 +64,72 @@ class PrefixStore:
         kinds = {getattr(config, f"{kind}_token_id", None) for kind in ("image", "video")}
         return max((place + 2 for place, token in enumerate(tokens) if token in kinds), default=0)
 
-    def _read(self, root: bytes, tokens: list[int], media: dict[str, Tensor], to_the_end: bool) -> Any:
-        """A cache that has read most of one prompt, or `to_the_end` all but its last token."""
-        cache, path, last = self._new_cache(), Path(self._shelf, root, tokens), len(tokens) - 1
+    def _read(self, cache: Any, path: Path, reader: Reader, to_the_end: bool) -> Any:
+        """Take an empty cache through most of one prompt, or `to_the_end` through all but its last token."""
+        tokens, last = path.tokens, len(path.tokens) - 1
         seen = path.resume(cache, unwrapped(self.model), last)
-        # The images go through the model in one pass, from the start, so nothing is stored before they end.
-        least = min(self._media_end(tokens), last) if media else 1
-        wanted = {max(length, least) for length in (path.shared_length(), len(tokens) - MARGIN) if media or length > 0}
+        # The images are read together, from the start, so nothing is stored before they end.
+        least = min(self._media_end(tokens), last) if reader.has_media else 1
+        wanted = {max(n, least) for n in (path.shared_length(), len(tokens) - MARGIN) if reader.has_media or n > 0}
         wanted = {length for length in wanted if length <= max(len(tokens) - MARGIN, least)}
+        # Before transformers 5.27, `generate` cannot read the rest of a prompt in chunks.
+        chunks = range(last, least - 1, -reader.chunk_size) if reader.chunk_size else ()
         token_ids = torch.tensor([tokens], device=input_device(self.model))
-        for end in sorted(length for length in wanted | ({last} if to_the_end else set()) if seen < length <= last):
-            extra = {name: x[:, :end] if name == _TYPES else x for name, x in media.items() if not seen}
-            options = {cache_argument(self.model): cache, "use_cache": True, "logits_to_keep": 1}
-            self.model(input_ids=token_ids[:, seen:end], **self._positions(seen, end, cache), **extra, **options)
+        for end in sorted(length for length in {*wanted, *chunks, *[last] * to_the_end} if seen < length <= last):
+            reader.read(cache, token_ids[:, :end], is_first=not seen)
             if end in wanted:
                 path.keep(cache, end)
             seen = end
         return cache
 
-    def _positions(self, start: int, end: int, cache: Any) -> dict[str, Tensor]:
-        """Bamba does not count positions from its cache."""
-        if cache.plan.shape.model_type != "bamba":
-            return {}
-        return {"position_ids": torch.arange(start, end, device=input_device(self.model))[None]}
-
-    def _keep_row(self, root: bytes, cache: Any, row: int) -> None:
-        (single,) = batching.split(cache, None, [row]) if count_rows(cache) > 1 else (cache,)
+    def _keep_row(self, root: bytes, suffix: bytes, cache: Any, row: int) -> None:
+        is_single = count_rows(cache) == 1 and not cache.history.has_padding
+        single = cache if is_single else batching.split(cache, None, [row])[0]
         tokens = single.history.tokens(1, length := count_tokens(single))[0].tolist()
         if UNKNOWN not in tokens:
-            Path(self._shelf, root, tokens).keep(single, length)
+            Path(self._shelf, root, suffix, tokens).keep(single, length)
 
-    @torch.no_grad()
-    def generate(self, input_ids: Tensor, **kwargs: Any) -> Any:
-        """What `model.generate` returns for these whole prompts. A batch must be padded on the left, with its mask."""
-        for name, value in kwargs.items():
-            is_input = isinstance(value, Tensor | Cache) and not name.endswith("token_id")
-            if name.startswith("cache_") or (is_input and name not in ("attention_mask", _TYPES, *_MEDIA)):
-                raise ValueError(f"A prefix store makes its own cache from token ids, and cannot take {name}.")
+    def _checked_mask(self, input_ids: Tensor, kwargs: dict[str, Any]) -> Tensor:
         mask = kwargs.get("attention_mask")
-        pad, ends = (setting(self.model, (), kwargs, f"{kind}_token_id") for kind in ("pad", "eos"))
-        ends = torch.as_tensor([] if ends is None else ends, dtype=torch.long, device="cpu").flatten()
-        if mask is None:  # As transformers does, take the pad token for padding unless it also ends a reply.
-            mask = torch.ones_like(input_ids) if pad is None or int(pad) in ends else input_ids != int(pad)
-        mask = mask.long()
+        mask = inferred_mask(self.model, (), kwargs, input_ids) if mask is None else mask.long()
         if input_ids.ndim != 2 or not input_ids.numel() or mask.shape != input_ids.shape:
             raise ValueError("input_ids must be [batch, tokens] and not empty, and a mask must have the same shape.")
-        if (mask.diff() < 0).any() or not mask[:, -1].all():
+        if not mask[:, -1].all():
             raise ValueError("A prefix store needs padding on the left. Set the tokenizer's padding_side to 'left'.")
-        media = {name: value for name in _MEDIA if (value := kwargs.pop(name, None)) is not None}
-        if media and (len(input_ids) > 1 or not mask.all()):
+        if any(kwargs.get(name) is not None for name in MEDIA) and (len(input_ids) > 1 or not mask.all()):
             raise ValueError("A prefix store takes images and videos for one unpadded prompt at a time.")
-        root, types = self._root(media), kwargs.pop(_TYPES, None)
-        media |= {_TYPES: types} if media and types is not None else {}
+        return mask
 
+    @torch.no_grad()
+    def generate(self, input_ids: Tensor, *, namespace: str | None = None, **kwargs: Any) -> Any:
+        """What `model.generate` returns for these whole prompts. A batch comes with its mask.
+
+        Args:
+            namespace: A name, such as a user's. Only calls with the same one share what is stored.
+        """
+        check_call(self.model, kwargs)
+        mask, suffix, cache = self._checked_mask(input_ids, kwargs), namespace_suffix(namespace), self._new_cache()
+        readers = [Reader(self.model, kwargs, row, len(mask)) for row in range(len(mask))]
+        digest = model_digest(self._shelf, self.model, [cache.plan.digest, cache.attention])  # A model can change.
+        roots = [with_arguments(digest, reader.key) for reader in readers]
         rows = [row[real.bool()].tolist() for row, real in zip(input_ids, mask, strict=True)]
         is_batch = len(rows) > 1 or not mask.all()
-        if is_batch and min(map(len, rows)) == 1:  # Such a row has no state to join, so the batch is read whole.
-            cache = self._new_cache()
-        else:
-            caches = [self._read(root, tokens, media, is_batch) for tokens in rows]
+        if not is_batch or min(map(len, rows)) > 1:  # A row of one token has no state to join, so all are read whole.
+            caches = [
+                self._read(cache._empty_copy(), Path(self._shelf, root, suffix, tokens), reader, is_batch)
+                for root, tokens, reader in zip(roots, rows, readers, strict=True)
+            ]
             cache = batching.concatenate(caches, mask[:, :-1])[0] if is_batch else caches[0]
 
-        watcher = _KeepEnded(self, root, cache, ends)
-        has_beams = (setting(self.model, (), kwargs, "num_beams") or 1) > 1
-        if is_batch and not has_beams:
-            kwargs["stopping_criteria"] = StoppingCriteriaList([*(kwargs.get("stopping_criteria") or ()), watcher])
-        output = self.model.generate(input_ids, **kwargs | {"attention_mask": mask, cache_argument(self.model): cache})
-        for row in range(0 if has_beams else count_rows(cache)):
-            if row not in watcher.ended:
-                self._keep_row(root, cache, row)
+        def keep(row: int) -> None:
+            self._keep_row(roots[row * len(roots) // count_rows(cache)], suffix, cache, row)
+
+        kwargs = {name: value for name, value in kwargs.items() if name not in (TYPES, *MEDIA)}
+        with watching_ends(cache, keep) as ended:
+            output = self.model.generate(
+                input_ids=input_ids, **kwargs | {"attention_mask": mask, cache_argument(self.model): cache}
+            )
+        if (setting(self.model, (), kwargs, "num_beams") or 1) == 1:
+            for row in sorted({*range(count_rows(cache))} - ended):
+                keep(row)
         return output

@@ -109,6 +109,7 @@ def fixture_model(family):
     [
         *((version, name) for version in (1, 2) for name in ("qwen3_next-readout", "kimi_linear-readout")),
         *((1, "qwen3_next-paper"), (2, "qwen3_next-paper"), (2, "nemotron_h-readout")),
+        (3, "qwen3_next-readout"),
     ],
 )
 def test_every_format_version_opens_whole(version, name):
@@ -257,12 +258,11 @@ def test_caches_that_cannot_be_joined_or_split_say_why(planned):
     for caches, message in ([], "no caches"), ([single, batch], "one conversation"), ([single, other], "same plan"):
         with pytest.raises(ValueError, match=message):
             Cache.concatenate(caches)
-    with pytest.raises(ValueError, match="padding only on the left"):
-        batch.split(torch.tensor([[1, 1, 0, 1, 1], [1] * 5]))
-    with pytest.raises(ValueError, match="padding only on the left"):
-        batch.split(torch.tensor([[0] * 5, [1] * 5]))
-    with pytest.raises(ValueError, match="not the one that this batch was read with"):
-        batch.split(torch.tensor([[0, 1, 1, 1, 1], [1] * 5]))
+    with pytest.raises(ValueError, match="must have 2 rows"):
+        batch.split(torch.ones(1, 5))
+    for row in ([1, 1, 0, 1, 1], [0] * 5, [0, 1, 1, 1, 1]):
+        with pytest.raises(ValueError, match="not the one that this batch was read with"):
+            batch.split(torch.tensor([row, [1] * 5]))
     with pytest.raises(ValueError, match="same attention options"):
         Cache.concatenate([single, after(planned, random_ids(1, 5), attention=HQQ)])
 
