@@ -1,4 +1,4 @@
-"""Conversations, in the layouts that datasets have them, as text."""
+"""Conversations, in the layouts that datasets and APIs' logs have them, as text."""
 
 import json
 from collections.abc import Mapping
@@ -8,27 +8,56 @@ _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "a
 _MEND = "must be a list of turns, each with 'role' and 'content', or 'from' and 'value'. In a CSV, write it as JSON."
 
 
+def _decoded(value: Any, kind: type, problem: str) -> Any:
+    """A list or a dictionary, which may have been written as JSON."""
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise ValueError(problem) from error
+    if not isinstance(value, kind):
+        raise ValueError(problem)
+    return value
+
+
+def _call(given: Any) -> dict[str, Any]:
+    """OpenAI's API gives a call's arguments as a JSON string. Chat templates expect a dictionary."""
+    call = _decoded(given, Mapping, "Each tool call must be a JSON object.")
+    function = _decoded(call.get("function") or call, Mapping, "A tool call's function must be a JSON object.")
+    problem = f"The arguments of the tool call {str(function.get('name'))[:40]!r} must be a JSON object."
+    function = {**function, "arguments": _decoded(function.get("arguments") or {}, Mapping, problem)}
+    return {"type": "function", **(call if call.get("function") else function), "function": function}
+
+
+def _turn(given: Any, column: str) -> dict[str, Any]:
+    if isinstance(given, Mapping) and isinstance(given.get("from"), str) and "value" in given:
+        given = {"role": _ROLES.get(given["from"], given["from"]), "content": given["value"], **given}
+    if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
+        raise ValueError(f"Each cell of {column!r} {_MEND}")
+    # A template would print a null as "None", and a list of parts as a list.
+    turn = {"content": "", **{name: value for name, value in given.items() if value is not None}}
+    parts = turn["content"]
+    if isinstance(parts, list) and all(isinstance(x, Mapping) and isinstance(x.get("text"), str) for x in parts):
+        turn["content"] = "".join(part["text"] for part in parts)
+    calls = turn.pop("tool_calls", None) or ([turn.pop("function_call")] if turn.get("function_call") else [])
+    if calls := _decoded(calls, list, "tool_calls must be a list."):
+        turn["tool_calls"] = list(map(_call, calls))
+    return turn
+
+
 def turns_of(cell: Any, column: str) -> list[Mapping[str, Any]]:
     """Turns with a `role` and `content`."""
-
-    def turn(given: Any) -> Mapping[str, Any]:
-        if isinstance(given, Mapping) and "role" in given:
-            return given
-        if isinstance(given, Mapping) and isinstance(given.get("from"), str) and "value" in given:
-            return {"role": _ROLES.get(given["from"], given["from"]), "content": given["value"]}
-        raise ValueError(f"Each cell of {column!r} {_MEND}")
-
-    try:
-        cell = json.loads(cell) if isinstance(cell, str) else cell
-    except ValueError as error:
-        raise ValueError(f"Each cell of {column!r} {_MEND}") from error
-    return list(map(turn, cell if isinstance(cell, list) else [None]))
+    return [_turn(given, column) for given in _decoded(cell, list, f"Each cell of {column!r} {_MEND}")]
 
 
-def chat_text(turns: list[Mapping[str, Any]], tokenizer: Any) -> str:
+def chat_text(turns: list[Mapping[str, Any]], tools: Any, tokenizer: Any) -> str:
     """A model with no chat template reads the turns as plain lines."""
     if turns and tokenizer.chat_template:
-        return tokenizer.apply_chat_template(turns, tokenize=False)
-    contents = (turn.get("content") for turn in turns)
-    parts = (part for content in contents for part in (content if isinstance(content, list) else [content]))
-    return "\n".join(filter(None, (part.get("text") if isinstance(part, Mapping) else part for part in parts)))
+        problem = "The tools must be a list of JSON objects."
+        tools = [_decoded(tool, dict, problem) for tool in _decoded(tools or [], list, problem)]
+        try:
+            return tokenizer.apply_chat_template(turns, tools=tools or None, tokenize=False)
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise ValueError(f"The chat template cannot render it: {str(error).removesuffix('.')}.") from error
+    parts = (x for turn in turns for x in (turn["content"] if isinstance(turn["content"], list) else [turn["content"]]))
+    texts = (part.get("text") if isinstance(part, Mapping) else part for part in parts)
+    return "\n".join(str(text) for text in texts if text)

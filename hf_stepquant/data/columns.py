@@ -6,7 +6,7 @@ from typing import Any
 
 from .chats import chat_text, turns_of
 from .files import CSV_RULES
-from .rows import column_names, find_column, with_plain_newlines
+from .rows import column_names, find_column, is_blank, naming_row, plain_text
 
 _CHATS = ("messages", "conversations", "conversation")
 # In order of preference. Of several columns, the last is the assistant's reply to the others.
@@ -22,10 +22,6 @@ _NUMBER = re.compile(r"\s*[-+]?[\d.,]+([eE][-+]?\d+)?\s*")
 _IDENTIFIER = re.compile(r"\s*[!-~]*\s*")
 
 
-def _is_blank(cell: Any) -> bool:
-    return cell is None or (isinstance(cell, str) and not cell.strip())
-
-
 def _is_number(cell: Any) -> bool:
     """Whether a cell is a number, or a string that spells one, as in a CSV file."""
     return isinstance(cell, int | float) or (isinstance(cell, str) and bool(_NUMBER.fullmatch(cell)))
@@ -38,23 +34,28 @@ class Texts:
         used: The columns that have been read so far.
     """
 
-    def __init__(self, rows: Iterable[Any], tokenizer: Any, column: str | None) -> None:
-        self._rows, self._tokenizer, self._chosen = rows, tokenizer, column
+    def __init__(self, rows: Iterable[Any], source: str, tokenizer: Any, column: str | None) -> None:
+        self._rows, self._source, self._tokenizer, self._chosen = rows, source, tokenizer, column
         self.used: dict[str, None] = {}
 
     def __iter__(self) -> Iterator[str]:
-        for row in self._rows:
-            if isinstance(row, Mapping):
-                if not all(map(_is_blank, row.values())):
-                    columns = self._columns(row)
-                    self.used.update(dict.fromkeys(columns))
-                    yield with_plain_newlines(self._text(row, columns))
-            elif row is not None and not isinstance(row, str):
+        for number, row in enumerate(self._rows, start=1):
+            with naming_row(number, self._source):
+                text = plain_text(self._read(row))
+            yield text
+
+    def _read(self, row: Any) -> str:
+        if not isinstance(row, Mapping):
+            if not is_blank(row) and not isinstance(row, str):
                 raise TypeError(f"The data must hold text, not {type(row).__name__}.")
-            elif self._chosen is not None:
+            if self._chosen is not None:
                 raise ValueError(f"The data is plain text, so it has no column {self._chosen!r}.")
-            else:
-                yield with_plain_newlines(row or "")
+            return row if isinstance(row, str) else ""
+        if all(map(is_blank, row.values())):
+            return ""
+        columns = self._columns(row)
+        self.used.update(dict.fromkeys(columns))
+        return self._text(row, columns)
 
     def _columns(self, row: Mapping[str, Any]) -> list[str]:
         if self._chosen is not None:
@@ -63,10 +64,10 @@ class Texts:
             return [column]
         layouts = [[find_column(row, [name]) or "" for name in layout] for layout in _LAYOUTS]
         if present := [columns for columns in layouts if all(columns)]:
-            return next((found for found in present if not all(_is_blank(row[name]) for name in found)), present[0])
+            return next((found for found in present if not all(is_blank(row[name]) for name in found)), present[0])
         # Otherwise only what is left beside numbers. An empty cell could be text in another row, and so could an id.
-        left = [name for name, cell in row.items() if not _is_number(cell) and (name or not _is_blank(cell))]
-        if self.used and set(self.used) <= set(row) and all(_is_blank(row[x]) for x in left if x not in self.used):
+        left = [name for name, cell in row.items() if not _is_number(cell) and (name or not is_blank(cell))]
+        if self.used and set(self.used) <= set(row) and all(is_blank(row[x]) for x in left if x not in self.used):
             return list(self.used)
         # A name that is not one word is a title, a line of data, or several names joined by semicolons.
         is_clear = len(left) == 1 and str(left[0]).strip().isidentifier() and isinstance(row[left[0]], str)
@@ -79,7 +80,7 @@ class Texts:
 
     def _text(self, row: Mapping[str, Any], columns: list[str]) -> str:
         turns: list[Mapping[str, Any]] = []
-        for column in (column for column in columns if not _is_blank(row[column])):
+        for column in (column for column in columns if not is_blank(row[column])):
             cell, role = row[column], "assistant" if column == columns[-1] else "user"
             if isinstance(cell, list) or column.strip().lower() in _CHATS:
                 turns += turns_of(cell, column)
@@ -91,4 +92,5 @@ class Texts:
                 turns[-1] = {"role": role, "content": f"{turns[-1]['content']}\n\n{cell}"}
             else:
                 turns.append({"role": role, "content": str(cell)})
-        return chat_text(turns, self._tokenizer)
+        tools = row.get(find_column(row, ("tools", "functions")) or "tools")
+        return chat_text(turns, None if is_blank(tools) else tools, self._tokenizer)

@@ -1,8 +1,10 @@
 """Opening a user's data as rows: strings, or records with named columns."""
 
+import contextlib
+import math
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -62,5 +64,25 @@ def column_names(row: Mapping[str, Any]) -> list[str]:
     return [str(column)[:40] for column in row]
 
 
-def with_plain_newlines(text: str) -> str:
+def is_blank(cell: Any) -> bool:
+    """pandas has NaN for a missing cell."""
+    return (
+        cell is None or (isinstance(cell, float) and math.isnan(cell)) or (isinstance(cell, str) and not cell.strip())
+    )
+
+
+def plain_text(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"It holds half of a character, {text[error.start]!a}, as a cut emoji does.") from error
     return text.replace("\r\n", "\n")
+
+
+@contextlib.contextmanager
+def naming_row(number: int, source: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"Row {number:,} of {source} cannot be read. {error}") from error

@@ -14,6 +14,7 @@ from .tokenizer import saved_tokenizer
 
 # Segments are drawn from a pool this many times their size, at the start of the data: all of WikiText-2 by default.
 _POOL_FACTOR = 64
+_LONGEST_SEGMENT = 2**17  # or the model's context, if that is longer
 
 
 class Samples(NamedTuple):
@@ -35,13 +36,13 @@ def load_samples(
     column: str | None = None,
 ) -> Samples:
     """Text gives `sets` times `num_samples` segments. The first set is the same however many follow."""
-    if _holds_token_ids(data):
+    if holds_token_ids(data):
         samples = Samples(_as_token_ids(data), "token ids", None)
     else:
-        if not all(type(size) is int and size > 0 for size in (num_samples, seq_len)):
-            raise ValueError(f"num_samples and seq_len must be positive whole numbers, not {num_samples}, {seq_len}.")
+        check_segments(model.config, num_samples, seq_len)
         (rows, source), tokenizer = open_rows(data), tokenizer or saved_tokenizer(model)
-        pool = _tokenize(texts := Texts(rows, tokenizer, column), tokenizer, _POOL_FACTOR * num_samples * seq_len)
+        texts = Texts(rows, source, tokenizer, column)
+        pool = _tokenize(texts, tokenizer, _POOL_FACTOR * num_samples * seq_len)
         samples = Samples(_draw_segments(pool, num_samples, seq_len, seed, sets), source, ", ".join(texts.used) or None)
     vocabulary = model.config.get_text_config(decoder=True).vocab_size
     if samples.token_ids.min() < 0 or samples.token_ids.max() >= vocabulary:
@@ -49,7 +50,18 @@ def load_samples(
     return samples
 
 
-def _holds_token_ids(data: Any) -> bool:
+def check_segments(config: Any, num_samples: int, seq_len: int) -> None:
+    if type(num_samples) is not int or type(seq_len) is not int or num_samples < 1 or seq_len < 2:
+        raise ValueError(
+            f"num_samples and seq_len must be positive whole numbers, and seq_len at least 2, not {num_samples}, "
+            f"{seq_len}."
+        )
+    context = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None) or 0
+    if seq_len > (longest := max(context, _LONGEST_SEGMENT)):
+        raise ValueError(f"For this model, seq_len can be at most {longest:,} tokens, and not {seq_len:,}.")
+
+
+def holds_token_ids(data: Any) -> bool:
     if isinstance(data, list | tuple):
         return len(data) > 0 and isinstance(data[0], int | list | tuple | Tensor | np.ndarray)
     return isinstance(data, Tensor | np.ndarray)

@@ -3,7 +3,7 @@
 import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -12,35 +12,13 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.utils.logging import tqdm
 
 from ..cache import plan_for
-from ..data.files import CSV_RULES
-from ..data.rows import column_names, find_column, open_rows, with_plain_newlines
+from ..data.questions import read_questions, same_answer
 from ..data.tokenizer import saved_tokenizer
 from ..model.calling import evaluating, input_device
 from ..plan import QuantPlan
 
-_COLUMNS = {"prompt": ("prompt", "question", "problem"), "answer": ("answer", "target")}
 LONGER = 1.1
 _REPLY = "The end of a reply"
-
-
-def read_questions(data: Any) -> Iterator[tuple[str, str]]:
-    """Prompts and their answers. Rows with neither are skipped, as spreadsheets leave them."""
-    for number, row in enumerate(open_rows(data)[0], start=1):
-        if not isinstance(row, Mapping):
-            raise ValueError("Prompts and answers must be in columns. Use a JSONL, CSV or Parquet file.")
-        cells = {}
-        for role, names in _COLUMNS.items():
-            if (column := find_column(row, names)) is None:
-                raise ValueError(f"None of the columns {column_names(row)} is named '{role}'. {CSV_RULES}")
-            cell = row[column]
-            if isinstance(cell, list | dict):
-                raise ValueError(f"The {role} in row {number} must be text or a number, not a {type(cell).__name__}.")
-            cell = int(cell) if isinstance(cell, float) and cell.is_integer() else cell  # Spreadsheets export 4 as 4.0.
-            cells[role] = "" if cell is None else with_plain_newlines(str(cell))
-        if not (empty := [role for role, cell in cells.items() if not cell.strip()]):
-            yield cells["prompt"], cells["answer"].strip()
-        elif len(empty) == 1:
-            raise ValueError(f"Row {number} has no {empty[0]}. Fill it in, or delete the row.")
 
 
 def encode_prompt(tokenizer: Any, prompt: str, chat: bool) -> list[int]:
@@ -120,7 +98,7 @@ def compare_answers(
                 model, prompts[start : start + batch_size], ends, max_new_tokens=max_new_tokens, **cache
             )
         texts = [tokenizer.decode([t for t in output if t not in ends], skip_special_tokens=True) for output in outputs]
-        matches = [_extract(text, pattern) == answer for text, (_, answer) in zip(texts, questions, strict=True)]
+        matches = [same_answer(_extract(text, pattern), x) for text, (_, x) in zip(texts, questions, strict=True)]
         return {
             "exact_match": fmean(matches),
             "mean_length": fmean(map(len, outputs)),

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..cache import plan_for
 from ..data.rows import WIKITEXT
-from ..data.samples import load_samples
+from ..data.samples import holds_token_ids, load_samples
 from ..model.checks import check_layers
 from ..plan import QuantPlan
 from .contenders import Contender, packed, rivals, under_test
@@ -60,12 +60,10 @@ def evaluate_plan(
     data, sweep = WIKITEXT_TEST if data is None else data, sweep and sweep_plans is None
     calibrates = baselines or sweep
     shared = calibrates and calibration_data is None
+    if not holds_token_ids(data):
+        check_prompt_length(seq_len, prompt_length)
     token_ids, source, column = load_samples(model, data, tokenizer, num_samples, seq_len, seed, 1 + shared, column)
-    if token_ids.shape[1] < prompt_length + 2:
-        raise ValueError(
-            f"Segments of {token_ids.shape[1]} tokens leave nothing to decode after a prompt of {prompt_length}. "
-            "Use longer segments, or a shorter prompt."
-        )
+    check_prompt_length(token_ids.shape[1], prompt_length)
 
     contenders = under_test(plan, attention)
     budgets = {each.calibration["bits"]: each for each in sweep_plans or ()}
@@ -90,6 +88,14 @@ def evaluate_plan(
         within = [state for state in offered if state["kl"]["value"] <= max_kl]
         report |= {"max_kl": max_kl, "smallest": min(within, key=lambda state: state["bits"], default=None)}
     return report
+
+
+def check_prompt_length(seq_len: int, prompt_length: int) -> None:
+    if seq_len < prompt_length + 2:
+        raise ValueError(
+            f"Segments of {seq_len} tokens leave nothing to decode after a prompt of {prompt_length}. "
+            "Use longer segments, or a shorter prompt."
+        )
 
 
 def _summarise(contenders: Sequence[Contender], scores: Scores) -> list[dict[str, Any]]:

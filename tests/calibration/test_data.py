@@ -110,6 +110,38 @@ def test_a_column_is_never_guessed(samples, first):
         samples([first, *({"id": "a_1", "title": "A title", "body": line} for line in LINES)])
 
 
+def logged(arguments):
+    call = {"id": "1", "type": "function", "function": {"name": "open", "arguments": arguments}}
+    return {"messages": [{"role": "assistant", "content": None, "tool_calls": [call]}]}
+
+
+@pytest.fixture
+def calling():
+    calls = "{% for k, v in messages[0].tool_calls[0].function.arguments | items %}{{ k }}={{ v }}{% endfor %}"
+    template = "{{ messages[0].content }}{{ tools[0].name if tools }} " + calls
+    return AutoTokenizer.from_pretrained(ASSETS / "gdn", chat_template=template)
+
+
+@pytest.mark.parametrize("written", [json.dumps, lambda x: x], ids=["as JSON", "as objects"])
+def test_a_log_of_tool_calls_is_read_with_its_tools(samples, calling, written):
+    rows = [{**logged(written({"text": line})), "tools": written([{"name": "open"}])} for line in LINES]
+    assert samples(rows, tokenizer=calling) == samples([f"open text={line}" for line in LINES])
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (logged('{"text": "cut'), "arguments of the tool call 'open'"),
+        ({"messages": [{"role": "user", "content": "a"}]}, "template cannot render"),
+        ({"text": "cut \ud83d"}, "half of a character"),
+    ],
+)
+def test_a_row_that_cannot_be_read_is_named(samples, calling, tmp_path, row, message):
+    (tmp_path / "log.jsonl").write_text(f'{{"text": "a"}}\n{json.dumps(row)}')
+    with pytest.raises(ValueError, match=f"Row 2 of log.jsonl .*{message}"):
+        samples(tmp_path / "log.jsonl", tokenizer=calling)
+
+
 def test_ids_are_not_taken_for_text_even_where_nothing_else_is(samples):
     with pytest.raises(ValueError, match="which of the columns"):
         samples([{"id": f"a_{number}", "size": number} for number in range(200)])

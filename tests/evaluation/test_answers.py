@@ -3,8 +3,8 @@ from unittest import mock
 
 import pytest
 
+from hf_stepquant.data.questions import read_questions, same_answer
 from hf_stepquant.evaluation import compare_answers
-from hf_stepquant.evaluation.answers import read_questions
 
 from ..helpers import mixed_plan
 
@@ -69,6 +69,15 @@ def test_json_answers_keep_their_types(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("answer", ["4.0", "2.50", "-0.5", "1e3", "0.00001", "true", "100"])
+def test_an_answer_compares_the_same_from_csv_and_from_json(tmp_path, answer):
+    (tmp_path / "a.csv").write_text(f"prompt,answer\na,{answer}")
+    (tmp_path / "a.jsonl").write_text(f'{{"prompt": "a", "answer": {answer}}}')
+    for path in tmp_path.iterdir():
+        ((_, read),) = read_questions(path)
+        assert same_answer(answer, read) and not same_answer("1", read)
+
+
 @pytest.mark.parametrize("first", ['"Open', '"Quoted" and more'])
 def test_a_quote_in_a_plain_tsv_swallows_no_row(tmp_path, first):
     (tmp_path / "a.tsv").write_text(f'prompt\tanswer\n{first}\t1\nTwo\t2\nA 3" nail\t3\n')
@@ -79,7 +88,9 @@ def test_a_quote_in_a_plain_tsv_swallows_no_row(tmp_path, first):
     ("name", "content", "message"),
     [
         ("a.csv", "prompt;answer\na;b\n", "not semicolons"),
-        ("a.csv", "prompt,answer\na,b\nc,\n", "Row 2 has no answer"),
+        ("a.csv", "prompt,answer\na,b\nc,\n", "Row 2 of a.csv .* no answer"),
+        ("a.csv", "prompt,answer\na,nan\n", "no answer"),
+        ("a.jsonl", '{"prompt": "a", "answer": NaN}', "no answer"),
         ("a.csv", "prompt,answer\nOne, two,three\n", "quote any cell"),
         ("a.jsonl", '{"prompt": "a", "answer": ["b"]}', "text or a number"),
         ("a.csv", 'prompt,answer\n"Open,1\nb,2\n', "line 3: unexpected end"),
