@@ -5,7 +5,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import hf_stepquant as sq
 from hf_stepquant.benchmark.whole_model import peak_nbytes
 from hf_stepquant.calibration.synthetic import synthetic_statistics
-from hf_stepquant.inspection import describe_plan, estimate_plan, plan_memory, plot_plan, published_config
+from hf_stepquant.inspection import describe_plan, estimate_plan, plan_memory, plot_plan, published_config, quantisation
 from hf_stepquant.model.families import state_shape
 
 from .helpers import ASSETS, KIMI_48B, QWEN_27B, forward, mixed_plan
@@ -109,3 +109,32 @@ def test_a_published_model_is_planned_against_bf16_with_advice_on_long_prompts()
     assert "Pass prefill_chunk_size=512" in memory["notes"][1]
     side = memory["packed"]
     assert side["requests_that_fit"] > side["requests_that_fit_one_prefill"] > side["requests_that_fit_all_prefill"]
+
+
+FOUR_BITS = {"weights": {"num_bits": 4, "type": "int", "group_size": 32}, "targets": ["Linear"]}
+
+
+@pytest.mark.parametrize(
+    ("settings", "bits"),
+    [
+        ({"quant_method": "fp8", "modules_to_not_convert": ["model.language_model.layers.1.linear_attn"]}, (8, 16)),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 40, "dynamic": {"-:.*attn.*": {}}}, (4.5, 16)),
+        ({"config_groups": {"0": FOUR_BITS}, "ignore": ["re:.*experts.*proj$"]}, (16, 4.5)),
+        ({"quant_algo": "NVFP4", "exclude_modules": ["mtp.layers.1*", "backbone.layers.1.linear*"]}, (4.5, 16)),
+        ({"quantized_layers": {"backbone.layers.1.mlp.experts.7.up_proj": {"quant_algo": "FP8"}}}, (8, 16)),
+        ({"quant_method": "unheard of"}, None),
+    ],
+)
+def test_declared_quantisation_gives_each_weight_its_bits(settings, bits):
+    names = "model.layers.1.mlp.experts.gate_up_proj", "model.layers.1.linear_attn.out_proj.weight", "lm_head.weight"
+    found = [quantisation.weights_nbytes(settings, [(name, torch.zeros(4, 4).half())]) for name in names]
+    assert found == ([None, None, 32] if bits is None else [2 * bits[0], 2 * bits[1], 32])
+
+
+def test_quantisation_is_found_in_a_text_config():
+    config = tiny_model("qwen3_5", multimodal=True).config
+    config.text_config.quantization_config = {"kv_cache_scheme": {"type": "float", "num_bits": 8}}
+    assert quantisation.cache_dtype(config) == "fp8"
+    config.quantization_config = {"kv_cache_scheme": {"type": "float", "num_bits": 4}}
+    with pytest.raises(ValueError, match="Pass --kv-cache-dtype"):
+        quantisation.cache_dtype(config)

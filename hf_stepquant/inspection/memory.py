@@ -9,10 +9,12 @@ import torch
 from ..cache import resolve_plan
 from ..layers.attention import attention_options, quantised_nbytes
 from ..plan import QuantPlan
+from .quantisation import declared
 from .sizing import MetaModel
 
 MAX_CONTEXT = 2**22
 ADVISED_CHUNK = 512
+TOO_LARGE = "The weights alone do not fit this GPU."
 
 
 def plan_memory(
@@ -56,6 +58,11 @@ def plan_memory(
         nbytes = quantised_nbytes(ours.attention, dtype.itemsize, context, attention)
         stock, ours = stock._replace(attention=nbytes), ours._replace(attention=nbytes)
     weights = model.weights if weights_nbytes is None else weights_nbytes
+    quantisation = None
+    if weights_nbytes is None and weight_bits is None and declared(config):
+        weights = model.quantised_weights() or weights
+        how = f"counted here as {dtype}" if weights == model.weights else "estimated from the checkpoint's settings"
+        quantisation = f"The weights are quantised, and {how}. Give their real size for an exact figure."
     if weight_bits is not None:
         weights = model.embeddings * dtype.itemsize + math.ceil((model.parameters - model.embeddings) * weight_bits / 8)
 
@@ -92,10 +99,7 @@ def plan_memory(
                 f"Pass prefill_chunk_size={ADVISED_CHUNK} to generate. It takes {saved / 2**20:,.0f} MiB off each "
                 "prompt's peak, which is more than packing its state saves."
             )
-    if weights >= gpu_nbytes:
-        notes.append("The weights alone do not fit this GPU.")
-    if weights_nbytes is None and weight_bits is None and getattr(config, "quantization_config", None):
-        notes.append(f"The weights are quantised, but counted here as {dtype}. Give their real size.")
+    notes += [TOO_LARGE] * (weights >= gpu_nbytes) + ([quantisation] if quantisation else [])
     return {
         "requests": requests,
         "context": context,
@@ -106,6 +110,7 @@ def plan_memory(
         "bf16": bf16,
         "packed": packed,
         "attention_dominates": attention_dominates,
+        "quantisation": quantisation,
         "notes": notes,
     }
 

@@ -18,6 +18,7 @@ from ..layers.intercept import listening
 from ..model.calling import cache_argument
 from ..model.families import state_shape
 from .peak import FusedAttention, Tally, recurrence
+from .quantisation import declared, weights_nbytes
 
 
 class Footprint(NamedTuple):
@@ -66,6 +67,10 @@ class MetaModel:
         self.weights = sum(weight.nbytes for weight in self._model.parameters())
         tables = self._model.get_input_embeddings(), self._model.get_output_embeddings()
         self.embeddings = sum(weight.numel() for weight in {table.weight for table in tables if table is not None})
+
+    def quantised_weights(self) -> int | None:
+        """The bytes of the weights as the config declares them, if it does so in a known way."""
+        return weights_nbytes(declared(self._model.config), self._model.named_parameters())
 
     def attention_widths(self) -> list[int]:
         """How many keys, and how many values, each attention layer keeps for a token."""
