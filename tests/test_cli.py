@@ -1,9 +1,11 @@
+import dataclasses
 import json
 import shutil
 from importlib import metadata
 from unittest import mock
 
 import pytest
+import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from typer.testing import CliRunner
 
@@ -163,6 +165,28 @@ def test_kept_statistics_give_the_plan_that_eval_names_for_vllm_with_no_model(ca
     assert capacity["packed"]["padding"] < 2048 / (made["plan"]["nbytes"] / 3)  # Frames with drafts come in such rows.
 
 
+def test_kept_statistics_must_agree_with_the_options_and_the_weights(calibrated):
+    kept = sq.Statistics.from_pretrained(calibrated)
+    dataclasses.replace(kept, basis={0: torch.eye(128).half().repeat(2, 1, 1)}).save_pretrained(calibrated)
+    command = "calibrate", calibrated, "--statistics", calibrated
+    invoke(*command, "--seed", 0, "--num-samples", 2)
+    for options, message in ((["--no-basis"], "in a basis"), (["--num-samples", 32], "--num-samples 2, not 32")):
+        assert message in invoke(*command, *options, status=1).stderr
+    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(calibrated)).save_pretrained(calibrated)
+    assert "on other weights" in invoke(*command, status=1).stderr
+
+
+def test_inspect_reads_quantisation_beside_the_config_and_shows_one_engine(folder):
+    dense = report("inspect", folder, "--kv-cache-dtype", "fp8")
+    declared = {"quantization": {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}}
+    (folder / "hf_quant_config.json").write_text(json.dumps(declared))
+    narrow = report("inspect", folder / "config.json")
+    assert narrow["vllm"]["packed"]["block_size"] == dense["vllm"]["packed"]["block_size"]
+    assert narrow["memory"]["packed"]["weights"] < 0.6 * dense["memory"]["packed"]["weights"]
+    printed = invoke("inspect", folder, "--tensor-parallel", 2, "--weights-gib", 100).stdout
+    assert "vLLM fits" in printed and "not fit" not in printed and "Peak" not in printed
+
+
 @pytest.mark.parametrize("name", ["gdn", "kda", "mamba2"])
 def test_attention_bits_alone_work_on_the_bundled_models(name):
     assert report("generate", ASSETS / name, "The", "--attention-bits", 4, "--max-new-tokens", 2)["new_tokens"] == 2
@@ -247,6 +271,22 @@ def test_doctor_passes_and_fails_with_the_kernels():
         ("calibrate model --output kda --data short.txt", "holds another model"),
         ("calibrate model --statistics kda", "keeps them beside each plan"),
         ("calibrate model --engine vllm --method paper", "Leave out --engine vllm"),
+        ("calibrate model --seq-len 1000000 --data short.txt", "at most 131,072"),
+        ("eval model --seq-len 8 --data short.txt", "nothing to decode"),
+        ("calibrate model --engine sglang --equal-layers", "--equal-layers has no effect"),
+        ("calibrate model --engine sglang --tensor-parallel 3", "cannot share"),
+        ("calibrate model --drafts 2", "--drafts has no effect"),
+        ("calibrate model --private", "--private has no effect"),
+        ("calibrate model --revision v1", "--revision has no effect"),
+        ("calibrate model --statistics kda --dtype float16", "--dtype has no effect"),
+        ("eval model --engine vllm", "--engine has no effect"),
+        ("eval model --recall --seq-len 99", "--seq-len has no effect"),
+        ("eval model --no-baselines --calibration-data short.txt", "--calibration-data has no effect"),
+        ("eval model --limit 3", "--limit has no effect"),
+        ('generate model The --attention {"nbits":2} --attention-bits 4', "different bits"),
+        ("inspect short.txt --no-prefix-caching", "--no-prefix-caching has no effect"),
+        ("inspect kda --engine vllm --device cpu", "only on a GPU"),
+        ("bench --no-model --dtype float32", "--dtype has no effect"),
         ("calibrate model --output plan --default", "kept in a model's config"),
         ("calibrate model --data \x1b[2Jcorpus.txt", r"no data file '\x1b[2Jcorpus.txt'"),
     ],

@@ -7,7 +7,7 @@ engine has the first channels. Unrelated weights agree in about half.
 
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -37,12 +37,19 @@ def weight_signs(modules: Iterable[tuple[str, Any]], layers: Iterable[int]) -> s
     return np.packbits(signs.numpy()).tobytes().hex()
 
 
-def warning_about(plan: QuantPlan, modules: Iterable[tuple[str, Any]]) -> str | None:
-    recorded = plan.calibration.get(FIELD)
-    own = weight_signs(modules, plan.shape.layers) if isinstance(recorded, str) else None
+def has_other_weights(
+    calibration: Mapping[str, Any], layers: Iterable[int], modules: Iterable[tuple[str, Any]]
+) -> bool | None:
+    """None if that cannot be told."""
+    recorded = calibration.get(FIELD)
+    own = weight_signs(modules, layers) if isinstance(recorded, str) else None
     if own is None or not re.fullmatch(f"[0-9a-f]{{{len(own)}}}", str(recorded)):
         return None
-    if (int(own, 16) ^ int(str(recorded), 16)).bit_count() <= (1 - _LEAST_AGREEMENT) * 4 * len(own):
+    return (int(own, 16) ^ int(str(recorded), 16)).bit_count() > (1 - _LEAST_AGREEMENT) * 4 * len(own)
+
+
+def warning_about(plan: QuantPlan, modules: Iterable[tuple[str, Any]]) -> str | None:
+    if not has_other_weights(plan.calibration, plan.shape.layers, modules):
         return None
     return (
         "This STEPQuant plan was calibrated on a model of the same shape but other weights. Its error here may be a "

@@ -9,6 +9,7 @@ from rich.console import Console
 
 import hf_stepquant as sq
 from hf_stepquant.calibration.statistics import budgeted_part, check_budget, pivot_count
+from hf_stepquant.data.samples import check_segments
 from hf_stepquant.inspection import describe_plan
 from hf_stepquant.model.binding import marked_default
 from hf_stepquant.model.families import state_shape
@@ -16,8 +17,9 @@ from hf_stepquant.plan import StateShape
 
 from .engines.target import Target
 from .inspection import summary
-from .loading import Source, data_source, read_statistics
+from .loading import Source, data_source
 from .reporting import Report
+from .statistics import read_statistics
 
 
 def _check_writable(folder: Path) -> None:
@@ -54,10 +56,13 @@ def run(
     hub: dict[str, Any],
     budget: dict[str, Any],
     measuring: dict[str, Any],
+    named: dict[str, Any],
 ) -> Report:
-    """`kept` names the statistics of an earlier calibration. `budget` has the arguments of `Statistics.plan`."""
+    """`kept` names the statistics of an earlier calibration. `budget` has the arguments of `Statistics.plan`, and
+    `named` the options that the command line gives."""
     shape, method, samples = state_shape(own := source.config()), measuring["method"], data_source(data)
     target.check(shape)
+    check_segments(own, measuring["num_samples"], measuring["seq_len"])
     if kept is not None and data is not None:
         raise ValueError("--statistics takes the place of a run over --data. Pass only one of the two.")
     if target.engine == "vllm" and method == "paper":
@@ -82,7 +87,7 @@ def run(
         model, tokenizer = source.load()
         statistics = sq.collect_statistics(model, samples, tokenizer=tokenizer, **measuring)
     else:
-        statistics = read_statistics(kept, own, method)
+        statistics = read_statistics(kept, source.name, own, method, named)
     plan = (
         target.plan(own, statistics, budget["bits"], budget["window"]) if target.engine else statistics.plan(**budget)
     )

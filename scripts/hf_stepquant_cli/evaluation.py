@@ -9,20 +9,23 @@ from rich.console import Console
 
 import hf_stepquant as sq
 from hf_stepquant.cache import plan_for
+from hf_stepquant.data.questions import read_questions
+from hf_stepquant.data.samples import check_segments
 from hf_stepquant.evaluation import compare_answers, evaluate_plan, evaluate_recall, plot_drift, plot_recall, plot_sweep
-from hf_stepquant.evaluation.answers import read_questions
 from hf_stepquant.evaluation.contenders import SWEEP_BITS
+from hf_stepquant.evaluation.quality import check_prompt_length
 from hf_stepquant.model.binding import marked_default, marked_digest
 from hf_stepquant.plan.budget import least_nbytes
 
 from .engines.target import Target
-from .loading import Source, data_source, parse_attention, read_statistics
+from .loading import Source, data_source, parse_attention
 from .reporting import Report, table
+from .statistics import read_statistics
 
 
-def _plans_for(target: Target, config: Any, source: str) -> list[sq.QuantPlan]:
+def _plans_for(target: Target, model: str, config: Any, source: str) -> list[sq.QuantPlan]:
     """The very plans that `calibrate --statistics` would make for the engine, over the sweep's budgets."""
-    statistics = read_statistics(source, config, "readout")
+    statistics = read_statistics(source, model, config, "readout", {})
     target.check(statistics.shape)
     least = 8 * least_nbytes(statistics.shape.share(target.tensor_parallel), 1, width=1)
     budgets = (bits for bits in SWEEP_BITS if bits * statistics.shape.share(target.tensor_parallel).values >= least)
@@ -47,9 +50,11 @@ def run(
     if record and not (os.path.isdir(home) and (plan_source or marked_digest(config))):
         raise ValueError("--record needs a plan in a local folder: the model's own, or one named by --plan.")
     if quality is not None:
+        check_segments(config, quality["num_samples"], quality["seq_len"])
+        check_prompt_length(quality["seq_len"], quality["prompt_length"])
         quality |= {name: data_source(quality[name]) for name in ("data", "calibration_data")}
     if quality is not None and quality["sweep"] and target.engine is not None:
-        quality["sweep_plans"] = _plans_for(target, config, home)
+        quality["sweep_plans"] = _plans_for(target, source.name, config, home)
     if recall is not None:
         recall["calibration_data"] = data_source(recall["calibration_data"])
     if answers is not None:  # A mistake in this file should not surface after an hour of decoding.

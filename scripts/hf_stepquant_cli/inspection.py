@@ -13,15 +13,21 @@ import hf_stepquant as sq
 from hf_stepquant.calibration.synthetic import synthetic_statistics
 from hf_stepquant.calibration.widths import READOUT_WIDTHS
 from hf_stepquant.inspection import describe_plan, estimate_plan, plan_memory, plot_memory, plot_plan, published_config
+from hf_stepquant.inspection.memory import TOO_LARGE
 from hf_stepquant.inspection.published import HUB_IDS, PUBLISHED
 from hf_stepquant.model.binding import marked_digest
-from hf_stepquant_engine.families import FAMILIES
+from hf_stepquant.model.families import state_shape
 
 from .engines.target import Target
 from .engines.verdict import judge, show_verdict
 from .loading import Source, finding, parse_attention
+from .pairs import Given
 from .reporting import Report, size, table
 
+ENGINE_OPTIONS = "engine tensor_parallel pool_gib drafts kv_cache_dtype prefix_caching"
+_MODEL_OPTIONS = (
+    "attention attention_bits requests context gpu_gib weights_gib weight_bits prefill_chunk_size device dtype"
+)
 _MEMORY_ROWS = {
     "weights": "Weights",
     "basis": "Key bases",
@@ -43,6 +49,8 @@ def _config(source: Source) -> Any:
     if os.path.isfile(source.name):
         return source.config() if source.name.endswith(".json") else None
     if source.name.lower() in PUBLISHED and not os.path.exists(source.name):
+        if source.revision is not None:
+            raise ValueError(f"--revision has no effect on the built-in {source.name}. Name its Hub id instead.")
         return published_config(source.name.lower())
     with finding(source.name, f"model or plan (the names {', '.join(PUBLISHED)} need no network)"):
         is_model = cached_file(source.name, "config.json", revision=source.revision) is not None
@@ -57,13 +65,19 @@ def run(
     method: str | None,
     plots: Path | None,
     target: Target,
+    is_served: bool,
+    given: Given,
     **sizes: Any,
 ) -> Report:
+    """`is_served` says that the command line names an engine, or a setting of one."""
     # Hide transformers' advice on speed, which does not apply to a pass without weights.
     transformers.logging.set_verbosity_error()
     config, planning = _config(source), bits is not None or method is not None
     if (planning and plan_source) or (config is None and (planning or plan_source)):
         raise ValueError("Name a model, and then either --plan, or --bits and --method for an estimate.")
+    given.refuse(f"{ENGINE_OPTIONS} {_MODEL_OPTIONS}", config is None, "on a plan without its model")
+    if config is not None and is_served:
+        target.check(state_shape(config))
     if plan_source is not None:
         plan = sq.QuantPlan.from_pretrained(plan_source)
     elif config is None or (marked_digest(config) is not None and not planning):
@@ -81,20 +95,19 @@ def run(
         dtype = None if source.dtype == "auto" else getattr(torch, source.dtype)
         sizes |= {"attention": parse_attention(config, *attention), "device": target.device}
         report["memory"] = plan_memory(config, plan, dtype=dtype, **sizes)
+        if target.tensor_parallel > 1:  # That note is about one GPU.
+            report["memory"]["notes"] = [note for note in report["memory"]["notes"] if note != TOO_LARGE]
         if plots is not None:
             drawn.append(plot_memory(config, plan, report["memory"], plots))
         budget = plan.calibration.get("bits", 6)
         options = ["--bits", f"{budget:g}", *["--method", "paper"] * (plan.method == "paper")] if planning else None
-        if plan.shape.model_type in FAMILIES:
+        if target.problem(plan.shape) is None:
             if planning and plan.method == "readout":
                 plan = target.plan(config, synthetic_statistics(plan.shape, plan.method), budget)
             report[str(target.engine)] = target.capacity(config, plan, report["memory"])
-        name = (
-            source.name.removesuffix("config.json") or "."
-            if os.path.exists(source.name)
-            else HUB_IDS.get(source.name.lower(), source.name)
-        )
-        report["verdict"] = judge(report, target, name, plan_source, options)
+        name = str(Path(source.name).parent) if os.path.isfile(source.name) else source.name
+        name = name if os.path.exists(name) else HUB_IDS.get(name.lower(), name)
+        report["verdict"] = judge(report, target, source._replace(name=name), plan_source, options)
     return {**report, "plots": list(map(str, drawn))}
 
 
@@ -119,7 +132,7 @@ def _show_memory(console: Console, memory: Report) -> None:
     console.print("\n".join(memory["notes"]), style="yellow" if memory["attention_dominates"] else None)
 
 
-def show(console: Console, report: Report) -> None:
+def show(console: Console, report: Report, is_served: bool) -> None:
     plan, memory = report["plan"], report["memory"]
     if report["estimated"]:
         console.print("An estimate, without calibration. A calibrated plan may choose another window.", style="yellow")
@@ -137,8 +150,10 @@ def show(console: Console, report: Report) -> None:
         )
         headings = ("Layer", *(f"{width} bits" for width in READOUT_WIDTHS), "FP16", "Mean")
         console.print("", table("Key rows of each width", headings, layers))
-    if memory is not None:
+    if memory is not None and not is_served:
         _show_memory(console, memory)
+    elif memory is not None and memory["quantisation"]:
+        console.print(f"\n{memory['quantisation']}")
     for path in report["plots"]:
         console.print(f"Drew {path}", soft_wrap=True)
     show_verdict(console, report)

@@ -11,14 +11,17 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from transformers import AutoConfig
+from transformers.utils import cached_file
 
-from hf_stepquant import Statistics
 from hf_stepquant.data.rows import DATASET_NAME
 from hf_stepquant.data.tokenizer import load_tokenizer
+from hf_stepquant.inspection.quantisation import declared
 from hf_stepquant.inspection.sizing import MetaModel, auto_class
 from hf_stepquant.layers.attention import attention_options
 from hf_stepquant.model.families import state_shape
 from hf_stepquant.plan.files import is_mistyped_path, not_found
+
+_MODELOPT = "hf_quant_config.json"  # ModelOpt declares its quantisation beside the config.
 
 
 @contextlib.contextmanager
@@ -42,6 +45,8 @@ def parse_attention(config: Any, given: str | None, bits: int | None) -> dict[st
         options = json.loads(given) if given and given.lstrip().startswith("{") else {"backend": given or "hqq"}
     except ValueError as error:
         raise ValueError(f"--attention must be a backend's name or JSON ({error}).") from error
+    if bits is not None and options.get("nbits", bits) != bits:
+        raise ValueError("--attention and --attention-bits give different bits. Leave out one.")
     filled = attention_options(options if bits is None else {**options, "nbits": bits})
     if "q_group_size" in filled and "q_group_size" not in options:
         (model := MetaModel(config, torch.bfloat16)).check_attention_is_quantisable()
@@ -70,17 +75,6 @@ def data_source(name: str | None) -> str | Path | None:
     return Path(name)
 
 
-def read_statistics(source: str, config: Any, method: str) -> Statistics:
-    """What `calibrate` kept beside a plan."""
-    try:
-        statistics = Statistics.from_pretrained(source)
-    except FileNotFoundError as error:
-        raise FileNotFoundError(f"{error} hf-stepquant calibrate keeps them beside each plan that it makes.") from error
-    if (statistics.shape, statistics.method) != (state_shape(config), method):
-        raise ValueError(f"The statistics in '{source}' are the {statistics.method} method's, for {statistics.shape}.")
-    return statistics
-
-
 class Source(NamedTuple):
     """A model, and how to load it."""
 
@@ -97,9 +91,21 @@ class Source(NamedTuple):
             raise FileNotFoundError(f"'{self.name}' has no config.json. Name the folder of a model.")
         if os.path.isfile(self.name) and not self.name.endswith(".json"):
             raise ValueError(f"'{self.name}' is a file. Name the folder of a model, or its Hub id.")
+        if self.revision is not None and os.path.exists(self.name):
+            raise ValueError(f"--revision has no effect on '{self.name}', which is not on the Hub. Leave it out.")
         with finding(self.name, "model"):
             config = AutoConfig.from_pretrained(self.name, revision=self.revision, trust_remote_code=False)
         state_shape(config)  # Refuses other models before their weights are fetched.
+        home = Path(self.name).parent if os.path.isfile(self.name) else self.name
+        beside = cached_file(home, _MODELOPT, revision=self.revision, _raise_exceptions_for_missing_entries=False)
+        if beside is not None:
+            try:
+                config.quantization_config = {
+                    **json.loads(Path(beside).read_bytes())["quantization"],
+                    **declared(config),
+                }
+            except (ValueError, KeyError, TypeError) as error:
+                raise ValueError(f"The {_MODELOPT} of '{self.name}' is damaged: {error!r}.") from error
         return config
 
     def load(self) -> tuple[Any, Any]:

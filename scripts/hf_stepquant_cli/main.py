@@ -1,5 +1,6 @@
 """The commands and their options. Each imports its work late, so that `--help` need not wait for torch."""
 
+import functools
 import importlib
 import sys
 from importlib import metadata
@@ -36,6 +37,7 @@ from .options import (
     Tokenizer,
     TrustTokenizerCode,
 )
+from .pairs import Given
 from .reporting import one_line_errors, run_command
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -47,6 +49,11 @@ _MODEL_BATCHES = [1, 8, 32]
 
 def _in(panel: str, help: str, *names: str, **limits: Any) -> Any:
     return Option(*names, help=help, rich_help_panel=panel, **limits)
+
+
+def _refuse_for_engine(given: Given, engine: Engine | None) -> None:
+    given.refuse("drafts kv_cache_dtype serve_on", engine is None, "without --engine")
+    given.refuse("drafts", engine is Engine.sglang, "on a plan for SGLang")
 
 
 def _print_version(asked: bool) -> None:
@@ -64,6 +71,7 @@ def main(
 
 @app.command()
 def calibrate(
+    context: typer.Context,
     model: Model,
     bits: Annotated[float, Option(help="A ceiling on the bits a state value, 2 to 12. 4 or 6 for the paper's.")] = 6,
     method: Annotated[Method, Option(help="paper is STEPQuant as published.")] = "readout",
@@ -81,7 +89,7 @@ def calibrate(
         bool, _in("The engine", "Make each layer meet the budget by itself.", "--equal-layers")
     ] = False,
     tensor_parallel: Annotated[
-        int | None, _in("The engine", "Its processes. By default 1, or up to 8 without --engine.")
+        int | None, _in("The engine", "Its processes. By default 1, or up to 8 without --engine.", min=1)
     ] = None,
     push: Annotated[str | None, _in("Publishing", "Also push the plan alone to this Hub repository.")] = None,
     private: Annotated[bool, _in("Publishing", "Make a new repository private.", "--private")] = False,
@@ -101,6 +109,11 @@ def calibrate(
     """Make a plan and save it. The weights are not rewritten."""
     from .calibration import Source, Target, run, show
 
+    given = Given(context)
+    _refuse_for_engine(given, engine)
+    given.refuse("equal_layers", engine is Engine.sglang, "with --engine sglang, which lets layers differ")
+    given.refuse("private base_model", push is None, "without --push")
+    given.refuse("device dtype tokenizer trust_tokenizer_code", statistics, "with --statistics, since no model runs")
     source, hub = (
         Source(model, device, dtype, revision, tokenizer, trust_tokenizer_code),
         {"private": private or None, "base_model": base_model},
@@ -109,7 +122,7 @@ def calibrate(
     budget = {"bits": bits, "window": window, "equal_layers": equal_layers, "tensor_parallel": tensor_parallel}
     measuring = {"method": method, "pivots": pivots, "basis": basis, "column": column, "seed": seed}
     measuring |= {"num_samples": num_samples, "seq_len": seq_len}
-    arguments = source, data, statistics, target, output, default, push, hub, budget, measuring
+    arguments = source, data, statistics, target, output, default, push, hub, budget, measuring, given.named
     run_command(lambda: run(*arguments), show, as_json)
 
 
@@ -159,6 +172,7 @@ def serve(
 
 @app.command("eval")
 def evaluate(
+    context: typer.Context,
     model: Model,
     plan: Plan = None,
     attention: Attention = None,
@@ -221,6 +235,16 @@ def evaluate(
     if task:
         length = max_new_tokens and {"max_gen_toks": max_new_tokens}
         tasks = {"tasks": task, "apply_chat_template": chat, "limit": limit, "gen_kwargs": length}
+    given, calibrates = Given(context), baselines or (sweep and (recall or engine is None))
+    _refuse_for_engine(given, engine)
+    given.refuse("tensor_parallel", engine is None, "without --engine")
+    given.refuse("engine", not (quality and sweep), "without a sweep of KL")
+    given.refuse("column seq_len prompt_length", not quality, "unless KL is measured, as it is with --data")
+    given.refuse("num_samples seed calibration_data plots", not (quality or recall), "unless KL or recall is measured")
+    given.refuse("calibration_data", not calibrates, "when no other plan is calibrated")
+    given.refuse("recall_length", not recall, "without --recall")
+    given.refuse("answer_pattern", not answers, "without --answers")
+    given.refuse("max_new_tokens limit chat", not (answers or task), "without --answers or --task")
     source = Source(model, device, dtype, revision, tokenizer, trust_tokenizer_code)
     plots = plots or (Path("stepquant-plots") if sweep or recall else None)
     arguments = source, plan, (attention, attention_bits), quality, probes, questions, tasks
@@ -230,6 +254,7 @@ def evaluate(
 
 @app.command()
 def inspect(
+    command: typer.Context,
     model_or_plan: Annotated[
         str, typer.Argument(help="A folder, Hub id, plan file, config.json or a name such as qwen3.8-27b.")
     ],
@@ -257,15 +282,17 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Show where a plan's bytes go, and plan memory. Loads no weights."""
-    from .inspection import Source, Target, run, show
+    from .inspection import ENGINE_OPTIONS, Source, Target, run, show
 
     source, weights = Source(model_or_plan, None, dtype, revision), weights_gib and int(weights_gib * 2**30)
     sizes: dict[str, Any] = {"requests": requests, "context": context, "gpu_nbytes": int(gpu_gib * 2**30)}
     sizes |= {"weights_nbytes": weights, "weight_bits": weight_bits, "prefill_chunk_size": prefill_chunk_size}
     target = Target(engine.value, device, tensor_parallel, drafts, kv_cache_dtype, prefix_caching, pool_gib)
-    run_command(
-        lambda: run(source, plan, (attention, attention_bits), bits, method, plots, target, **sizes), show, as_json
-    )
+    given = Given(command)
+    is_served = "engine" in given.named or bool(given.changed(ENGINE_OPTIONS))
+    given.refuse("requests prefill_chunk_size attention attention_bits", is_served and not as_json, "on an engine")
+    arguments = source, plan, (attention, attention_bits), bits, method, plots, target, is_served, given
+    run_command(lambda: run(*arguments, **sizes), functools.partial(show, is_served=is_served), as_json)
 
 
 @app.command()
@@ -289,6 +316,7 @@ def demo(as_json: Json = False) -> None:
 
 @app.command()
 def bench(
+    context: typer.Context,
     geometry: Annotated[list[str], Option(help="A model whose state update to time.")] = _GEOMETRIES,
     batch: Annotated[list[int], Option(min=1, help="A batch size for the update.")] = _BATCHES,
     model_batch: Annotated[list[int], Option(min=1, help="A batch size for the whole model.")] = _MODEL_BATCHES,
@@ -306,5 +334,8 @@ def bench(
     """Time the packed state against FP32 and BF16. Needs no weights. Options for sizes can be repeated."""
     from .bench import run, show
 
+    given = Given(context)
+    given.refuse("geometry batch state_mib", not update, "with --no-update")
+    given.refuse("model_batch dtype", not model, "with --no-model")
     sizes = geometry if update else [], batch, model_batch if model else []
     run_command(lambda: run(*sizes, device, bits, state_mib, rounds, dtype), show, as_json)

@@ -44,6 +44,8 @@ def one_line_errors() -> Iterator[None]:
     logging.getLogger("hf_stepquant").addFilter(_make_printable)
     try:
         yield
+    except typer.Exit:
+        raise
     except Exception as error:  # A mistake can surface in any library, as an exception of that library's own.
         if os.environ.get(_TRACEBACK):
             raise

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hf_stepquant import QuantPlan, Statistics
+from hf_stepquant.inspection.quantisation import cache_dtype
 from hf_stepquant.inspection.sizing import MetaModel, vision_parameters, vision_tower
 from hf_stepquant.plan import StateShape
 from hf_stepquant_engine import Settings
@@ -30,26 +31,37 @@ class Target(NamedTuple):
     prefix_caching: bool = True
     pool_gib: float | None = None
 
-    def _settings(self, dtype: torch.dtype | None, pool_nbytes: int = 0, context: int = 1) -> Settings:
+    def _settings(self, config: Any, dtype: torch.dtype | None, pool_nbytes: int = 0, context: int = 1) -> Settings:
         """The engines serve FP32 weights in 16 bits."""
         dtype = dtype if dtype is not None and dtype.itemsize == 2 else torch.bfloat16
-        sharing = self.tensor_parallel, self.drafts, self.prefix_caching, self.kv_cache_dtype
+        keys = cache_dtype(config) if self.kv_cache_dtype == "auto" else self.kv_cache_dtype
+        sharing = self.tensor_parallel, self.drafts, self.prefix_caching, keys
         return Settings(pool_nbytes, context, dtype, self.device, *sharing)
 
+    def problem(self, shape: StateShape) -> str | None:
+        """Why the engine would refuse such a model, if it would."""
+        if self.engine is None:
+            return None
+        if shape.model_type not in FAMILIES:
+            return f"{NAMES[self.engine]} has a packed state only for {', '.join(FAMILIES)}. Leave out --engine."
+        if not shape.can_share(self.tensor_parallel):
+            return f"{self.tensor_parallel} processes cannot share {shape.geometry.key_heads} key heads."
+        if self.device == "cpu" and (self.engine == "sglang" or shape.model_type == "kimi_linear"):
+            return f"{NAMES[self.engine]} has a packed state for {shape.model_type} only on a GPU."
+        return None
+
     def check(self, shape: StateShape) -> None:
-        if self.engine is not None and shape.model_type not in FAMILIES:
-            raise ValueError(
-                f"{NAMES[self.engine]} has a packed state only for {', '.join(FAMILIES)}. Leave out --engine."
-            )
+        if problem := self.problem(shape):
+            raise ValueError(problem)
 
     def plan(self, config: Any, statistics: Statistics, bits: float, window: int | None = None) -> QuantPlan:
         if self.engine == "vllm":
-            return vllm.fitted_plan(config, statistics, bits, window, self._settings(config.dtype))
+            return vllm.fitted_plan(config, statistics, bits, window, self._settings(config, config.dtype))
         return statistics.plan(bits, window=window)
 
     def capacity(self, config: Any, plan: QuantPlan, memory: Report) -> Report:
         """What the engine will log, on the card and with the weights of a report from `plan_memory`."""
-        settings = self._settings(getattr(torch, memory["dtype"]), context=memory["context"])
+        settings = self._settings(config, getattr(torch, memory["dtype"]), context=memory["context"])
         tower, gpu, text = vision_tower(config), memory["gpu_nbytes"], config.get_text_config(decoder=True)
         weights = memory["packed"]["weights"] + (
             0 if tower is None else vision_parameters(tower) * settings.dtype.itemsize

@@ -1,9 +1,11 @@
 """How `inspect` ends: what fits in the engine, whether packing is worth it, and the commands to run."""
 
 import shlex
+from pathlib import Path
 
 from rich.console import Console
 
+from ..loading import Source
 from ..reporting import Report, size, table
 from .target import NAMES, Target
 
@@ -26,7 +28,7 @@ _COLUMNS = {
 }
 
 
-def judge(report: Report, target: Target, model: str, plan: str | None, calibrate: list[str] | None) -> Report:
+def judge(report: Report, target: Target, source: Source, plan: str | None, calibrate: list[str] | None) -> Report:
     """`calibrate` has the options for the plan that was judged, if that has yet to be made."""
     capacity, memory = report.get(str(target.engine)), report["memory"]
     sides, count = (memory, "requests_that_fit_one_prefill") if capacity is None else (capacity, "max_concurrency")
@@ -42,19 +44,19 @@ def judge(report: Report, target: Target, model: str, plan: str | None, calibrat
         text = f"Packing gains under a tenth here: {fitting}. A BF16 state will do."
     else:
         text = f"With a packed state {fitting}" + ("." if gain is None else f": {gain:.2f}× as many.")
-    commands, plan = [], plan if calibrate is None else "plan"
+    commands, plan, model = [], plan if calibrate is None else "plan", source.name
+    revision = [] if source.revision is None else ["--revision", source.revision]
+    has_code = report["plan"]["model_type"] == "kimi_linear" and not Path(model, "tokenizer.json").exists()
+    loading = [*revision, *["--trust-tokenizer-code"] * has_code]
     if calibrate is not None:
-        options = [
-            *calibrate,
-            *([] if capacity is None or "paper" in calibrate else target.options()),
-            "--output",
-            "plan",
-        ]
-        commands.append(shlex.join(["hf-stepquant", "calibrate", model, *options]))
+        options = [*calibrate, *([] if capacity is None or "paper" in calibrate else target.options()), *loading]
+        commands.append(shlex.join(["hf-stepquant", "calibrate", model, *options, "--output", "plan"]))
     if capacity is None:
-        commands.append(shlex.join(["hf-stepquant", "generate", model, "Hello", *(["--plan", plan] if plan else [])]))
+        options = [*(["--plan", plan] if plan else []), *loading]
+        commands.append(shlex.join(["hf-stepquant", "generate", model, "Hello", *options]))
     else:
-        commands.append(target.serve_command(model, plan, capacity))
+        options = [*revision, *["--trust-remote-code"] * has_code]
+        commands.append(f"{target.serve_command(model, plan, capacity)} {shlex.join(options)}".strip())
     return {"gain": gain, "text": text, "commands": commands if packed >= 1 else []}
 
 
