@@ -1,5 +1,6 @@
-"""Measure the prefix store on a chat of 20 turns and with 10,000 entries, and time saving a large state."""
+"""Measure the prefix store on a chat of 20 turns and with 10,000 entries, saving a large state, and a fingerprint."""
 
+import functools
 import statistics
 import tempfile
 import time
@@ -16,9 +17,10 @@ from hf_stepquant.benchmark import hardware
 from hf_stepquant.benchmark.models import random_model
 from hf_stepquant.benchmark.timing import Workload, race
 from hf_stepquant.benchmark.whole_model import peak_nbytes
+from hf_stepquant.conversations.fingerprint import Fingerprint
 from hf_stepquant.inspection import estimate_plan
 from hf_stepquant.model.calling import cache_argument
-from hf_stepquant.prefixes import entries
+from hf_stepquant.prefixes import entries, roots
 
 ASSETS, CPU = Path(__file__).parent / "hf_stepquant_cli" / "demo_assets", torch.device("cpu")
 # As in Qwen's template, a prompt ends by opening a thought, and earlier turns are rendered without theirs.
@@ -61,7 +63,7 @@ def chat() -> None:
         thought, answer = map(tokenizer.decode, output[0, prompt.shape[1] :].chunk(2))
         messages.append({"role": "assistant", "content": f"{thought}</think>{answer}"})
     read, seconds, all_read, all_seconds = zip(*rows, strict=True)
-    states = store._shelf._db.execute("SELECT count(*) FROM items WHERE hex(name) LIKE '73%'").fetchone()[0]
+    states = store._shelf._database._db.execute("SELECT count(*) FROM items WHERE hex(name) LIKE '73%'").fetchone()[0]
     print(f"Tokens read: {sum(read):,} against {sum(all_read):,}. The last prompt has {prompt.shape[1]:,}.")
     print(
         "To the first token, in the last 5 turns:",
@@ -79,7 +81,8 @@ def chat() -> None:
             store._shelf.put({b"s" + n.to_bytes(32, "little"): lambda: bytes(2**14) for n in range(count)})
 
             def look_up(store: Any = store) -> None:
-                path = entries.Path(store._shelf, store._root({}), prompt[0].tolist())
+                root = roots.with_arguments(roots.model_digest(store._shelf, model, [plan.digest, None]), {})
+                path = entries.Path(store._shelf, root, b"", prompt[0].tolist())
                 assert path.resume(store._new_cache(), model, prompt.shape[1])
 
             timing = race({"": Workload(look_up, 1)}, CPU, 9)[""]
@@ -106,7 +109,22 @@ def saving() -> None:
         print(f"Loading takes {peak_nbytes(lambda: None, runs['load'], CPU) / size:.1f} times the file in tensors.")
 
 
+def fingerprint() -> None:
+    for dtype in (torch.float32, torch.bfloat16):
+        model = random_model(CPU, dtype, num_hidden_layers=36)
+        sq.attach(model, estimate_plan(model.config))
+        cache = {cache_argument(model): sq.StepQuantRecurrentCache(model.config)}
+        runs = {
+            "fingerprint": functools.partial(Fingerprint.of, model),
+            "decode step": functools.partial(model, torch.tensor([[1]]), **cache),
+        }
+        timings = race({name: Workload(run, 1) for name, run in runs.items()}, CPU, 5)
+        figures = ", ".join(f"{name} {x.seconds:.2f} s" for name, x in timings.items())
+        print(f"{model.num_parameters() / 1e9:.2f} billion parameters in {dtype}: {figures}")
+
+
 if __name__ == "__main__":
     print(hardware(CPU))
     chat()
     saving()
+    fingerprint()
