@@ -64,8 +64,8 @@ def sequence(geometry: Geometry, cases: Sequence[str], generator: torch.Generato
     return state, tokens()
 
 
-def layouts_for(gate: str, budgets: Sequence[float], heads: int = 1) -> list[Layout]:
-    statistics = synthetic_statistics(StateShape("synthetic", (0,), Geometry(gate, heads, heads, DIM, DIM)), "readout")
+def layouts_for(rule: str, budgets: Sequence[float], heads: int = 1) -> list[Layout]:
+    statistics = synthetic_statistics(StateShape("synthetic", (0,), Geometry(rule, heads, heads, DIM, DIM)), "readout")
     return [statistics.plan(bits).layout(0) for bits in budgets]
 
 
@@ -88,7 +88,7 @@ def relative_errors(
 
     history = [errors()]
     for step, token in zip(range(1, steps + 1), tokens, strict=False):
-        dense_step(exact, token, "cpu")
+        dense_step(exact, token, "cpu", layouts[0].spec.geometry.rule)
         for pages, layout in packed:
             kernels.decode(pages, token, layout, backend)
         if step % (steps // samples) == 0:
@@ -104,10 +104,10 @@ def main() -> None:
     args = parser.parse_args()
     torch.set_flush_denormal(True)  # Only for speed: states that decay to nothing pass through the denormals.
     errors = torch.cat(
-        [relative_errors(layouts_for(gate, args.bits), args.steps, args.backend) for gate in ("gdn", "kda")]
+        [relative_errors(layouts_for(rule, args.bits), args.steps, args.backend) for rule in ("gdn", "kda")]
     )
     print("Relative error: first packing / mean of the second quarter / mean of the last quarter\n")
-    print("| Case | " + " | ".join(f"{gate} {bits:g} bits" for gate in ("GDN", "KDA") for bits in args.bits) + " |")
+    print("| Case | " + " | ".join(f"{rule} {bits:g} bits" for rule in ("GDN", "KDA") for bits in args.bits) + " |")
     print("|---" * (1 + len(errors)) + "|")
     for name, rows in zip(CASES, errors.unbind(1), strict=True):
         cells = (f"{row[0]:.2g} / {row[17:33].mean():.2g} / {row[49:].mean():.2g}" for row in rows)

@@ -21,7 +21,7 @@ QUICK = ["bench", "--device", "cpu", "--no-model", "--batch", "1", "--state-mib"
 TESTED_ELSEWHERE = {"kernels_bf16", "kernels_fp16", "kernels_odd", "pool", "side_stream", "sweep"}
 
 
-def test_bench_reports_every_contender_for_both_gates():
+def test_bench_reports_every_contender_for_both_rules():
     report = json.loads(
         CliRunner().invoke(app, [*QUICK, "--batch", str(2**30), "--json"], catch_exceptions=False).stdout
     )

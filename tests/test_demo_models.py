@@ -77,7 +77,7 @@ def test_no_plan_at_all_beats_int8(demo):
 @pytest.mark.slow
 def test_the_measured_choices_beat_plans_without_them(demo):
     """The rival has what version 1 plans had: their widths and weights, and int8 updates."""
-    is_gdn = demo.readout.shape.geometry.gate != "kda"
+    is_gdn = demo.readout.shape.geometry.rule != "kda"
     # With no basis the gain is about 1.2, and five sequences put it anywhere from 1.1 to 1.5. So read the whole text.
     judge = demo if is_gdn else Demo("kda", stride=LENGTH)
     with mock.patch("hf_stepquant.calibration.readout.head_sensitivity", return_value=torch.ones(3, 1, 1)):

@@ -72,8 +72,8 @@ def _layers_of(state: Tensor, least_nbytes: int) -> Tensor:
 
 
 def _dense_workloads(shape: StateShape, state: Tensor, least_nbytes: int, backend: str) -> dict[str, Workload]:
-    device, fused = state.device, functools.partial(dense_step, backend=backend, erases=shape.geometry.erases)
-    has_fla = device.type == "cuda" and shape.geometry.erases and importlib.util.find_spec("fla")
+    device, fused = state.device, functools.partial(dense_step, backend=backend, rule=shape.geometry.rule)
+    has_fla = device.type == "cuda" and shape.geometry.traits.erases and importlib.util.find_spec("fla")
     states, tokens = _layers_of(state, least_nbytes), _tokens(shape.geometry, len(state), device)
     copies = torch.empty_like(states)
 

@@ -125,10 +125,10 @@ def measure(prefills: Prefills, with_basis: bool) -> dict[str, Any]:
     log_retention, (beta, squared) = (
         prefills.team.total(x) / len(prefills.token_ids) for x in (log_retention, strengths)
     )
-    erasure = (2 * beta - squared) * shape.geometry.erases / shape.geometry.key_dim
+    erasure = (2 * beta - squared) * shape.geometry.traits.erases / shape.geometry.key_dim
     memory = 1 / (erasure - 2 * log_retention).clamp(min=1 / _HORIZON) / length  # in samples
     beyond = memory.clamp(min=1)
-    filling = 1 if shape.geometry.erases else ((1 + 2 * memory) ** _FILLING_POWER).clamp(max=_MOST_FILLING)
+    filling = 1 if shape.geometry.traits.erases else ((1 + 2 * memory) ** _FILLING_POWER).clamp(max=_MOST_FILLING)
     # Samples are too short to fill a slowly decaying head, so blend its row statistics towards their mean.
     unseen = 1 - 1 / beyond
     weight = weight.lerp(weight.mean(-1, keepdim=True), unseen)

@@ -60,7 +60,7 @@ def plain_formats(shape: StateShape) -> list[Contender]:
 
     def integer(bits: int) -> Contender:
         """A scale for each row as transformers holds the state, which in Mamba2 is a channel."""
-        stored = bits + 16 / (geometry.value_dim if geometry.erases else geometry.key_dim)
+        stored = bits + 16 / (geometry.key_dim if geometry.traits.transposed else geometry.value_dim)
         return _simulated(
             f"INT{bits}",
             "integer",
@@ -69,7 +69,7 @@ def plain_formats(shape: StateShape) -> list[Contender]:
         )
 
     floats = [_simulated("BF16", "float", 16, lambda state, _: state.bfloat16().float())]
-    if not geometry.erases:  # Mamba2 models are often served with it.
+    if not geometry.traits.erases:  # Mamba2 models are often served with it.
         floats.append(_simulated("FP16", "float", 16, lambda state, _: state.half().float()))
     return [*floats, *map(integer, (8, 6, 4))]
 

@@ -147,7 +147,7 @@ class QuantPlan:
         """A hash of all that decides how a state is rounded. Saved configs hold it, so it must never change."""
         geometry = self.shape.geometry
         sizes = (geometry.value_heads, geometry.key_heads, geometry.key_dim, geometry.value_dim, *self.shape.layers)
-        digest = hashlib.sha256(repr((self.shape.model_type, geometry.gate, self.method, self.window, sizes)).encode())
+        digest = hashlib.sha256(repr((self.shape.model_type, geometry.rule, self.method, self.window, sizes)).encode())
         if self.update_bits != 8 or self.shared_nbytes:
             digest.update(repr((self.update_bits, list(self._tensors()))).encode())
         if self.keeps_length:

@@ -45,7 +45,7 @@ class StateShape:
     def can_share(self, processes: int) -> bool:
         """Whether tensor-parallel processes can divide the heads. Each gets a copy of Mamba2's only group."""
         geometry = self.geometry
-        is_copied = geometry.key_heads == 1 and not geometry.erases
+        is_copied = geometry.key_heads == 1 and geometry.traits.copies_lone_group
         return geometry.value_heads % processes == 0 and (is_copied or geometry.key_heads % processes == 0)
 
     def share(self, processes: int) -> "StateShape":
@@ -55,10 +55,11 @@ class StateShape:
         return StateShape(self.model_type, self.layers[:1], geometry)
 
     def to_metadata(self) -> dict[str, str]:
-        geometry = {"layers": self.layers, **dataclasses.asdict(self.geometry)}
+        geometry = {"layers": self.layers, "gate": self.geometry.rule, **dataclasses.asdict(self.geometry)}
+        del geometry["rule"]  # Files call it "gate".
         return {"model_type": self.model_type, "geometry": json.dumps(geometry)}
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, str]) -> "StateShape":
         geometry = dict(json.loads(metadata["geometry"]))
-        return cls(metadata["model_type"], tuple(geometry.pop("layers")), Geometry(**geometry))
+        return cls(metadata["model_type"], tuple(geometry.pop("layers")), Geometry(geometry.pop("gate"), **geometry))

@@ -57,8 +57,9 @@ def measure_layers(
     pools = {layer: _pool(states, layer, batch) for layer in shape.layers}
     # Another token at each step, or the states would learn it and stop changing.
     tokens = [_tokens(geometry, batch * length, device) for _ in range(plan.window)]
-    rate = torch.full((geometry.value_heads,), -3.0 if geometry.erases else -0.05, device=device)
-    gates = Gates(rate, torch.zeros_like(tokens[0].log_decay[0]), skip=None if geometry.erases else -rate)
+    has_time_step = geometry.traits.time_step_gates
+    rate = torch.full((geometry.value_heads,), -0.05 if has_time_step else -3.0, device=device)
+    gates = Gates(rate, torch.zeros_like(tokens[0].log_decay[0]), skip=-rate if has_time_step else None)
 
     slots = torch.arange(batch, dtype=torch.int32, device=device)
     starts = length * torch.arange(batch + 1, dtype=torch.int32, device=device)
@@ -78,7 +79,7 @@ def measure_layers(
     def unpacked(held: Tensor) -> None:
         for token in tokens:
             for state in held:
-                dense.run(state, _convolved(token), torch.empty_like(token.value), length, geometry.erases)
+                dense.run(state, _convolved(token), torch.empty_like(token.value), geometry.rule, length)
 
     sizes = layers, batch * length, geometry.value_heads, geometry.key_dim, geometry.value_dim
     runs = {"packed": packed} | {

@@ -46,7 +46,7 @@ NAMES = {"gdn": "qwen3.8-27b", "kda": "kimi-linear-48b", "mamba2": "nemotron-3-n
 
 if SMALL:
     TIMED = {
-        gate: StateShape(SHAPES[name].model_type, (0,), Geometry(gate, 1, 1, 64, 64)) for gate, name in NAMES.items()
+        rule: StateShape(SHAPES[name].model_type, (0,), Geometry(rule, 1, 1, 64, 64)) for rule, name in NAMES.items()
     }
     GEOMETRIES = [shape.geometry for shape in TIMED.values()]
 else:
@@ -55,7 +55,7 @@ else:
 
 
 def with_methods(items: Iterable[Any]) -> Iterable[tuple[Any, str]]:
-    """The interpreter takes minutes for each pair, so there each gate gets one method."""
+    """The interpreter takes minutes for each pair, so there each rule gets one method."""
     return zip(items, itertools.cycle(METHODS)) if SMALL else itertools.product(items, METHODS)
 
 
@@ -66,12 +66,12 @@ def layout_for(geometry: Geometry, method: str, window: int = 3) -> Layout:
 
 
 def cases(batch: int) -> Iterator[tuple[str, Layout, torch.Tensor, list[Token]]]:
-    """For each gate and method: a name, a layout, pages, and tokens for two windows."""
+    """For each rule and method: a name, a layout, pages, and tokens for two windows."""
     for geometry, method in with_methods(GEOMETRIES):
         layout = layout_for(geometry, method).to(DEVICE)
         pages = kernels.pack(make_state(geometry, batch).to(DEVICE), layout, "triton")
         tokens = [moved(make_token(geometry, batch), DEVICE) for _ in range(2 * layout.spec.window)]
-        yield f"{geometry.gate} {method}", layout, pages, tokens
+        yield f"{geometry.rule} {method}", layout, pages, tokens
 
 
 def advance(pages: torch.Tensor, tokens: list[Token], layout: Layout) -> torch.Tensor:
@@ -115,7 +115,7 @@ def pool() -> Results:
             layout = layout._replace(basis=None)
         check_pool("triton", DEVICE, layout)
         check_drafts("triton", DEVICE, layout)
-        yield f"{geometry.gate} {method}"
+        yield f"{geometry.rule} {method}"
 
 
 def _serve(pages: torch.Tensor, inputs: list[torch.Tensor], layout: Layout, outputs: list[torch.Tensor]) -> None:

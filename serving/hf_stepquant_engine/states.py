@@ -42,7 +42,7 @@ class States(abc.ABC):
     ) -> None:
         """`share` is this process's rank and the number of processes that divide the heads."""
         self.frame, self.device = frame, device
-        self.unit_keys = plan.shape.geometry.erases  # Mamba2 normalises nothing.
+        self.unit_keys = plan.shape.geometry.traits.unit_keys
         self.layouts: dict[int, Layout] = {index: plan.layout(index, device, share) for index in plan.shape.layers}
 
     @abc.abstractmethod

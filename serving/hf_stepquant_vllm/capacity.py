@@ -56,7 +56,7 @@ def predict_capacity(config: Any, plan: QuantPlan, engine: Settings) -> dict[str
 
     # A dense state takes a page for each draft, and one for a checkpoint from the middle of a prompt. On a CPU, the
     # delta rule has no such checkpoints with drafts.
-    has_checkpoints = engine.prefix_caching and not (share.erases and engine.device == "cpu" and engine.drafts)
+    has_checkpoints = engine.prefix_caching and not (share.traits.erases and engine.device == "cpu" and engine.drafts)
     dense_pages = engine.drafts + has_checkpoints
     frame = Frame.of(plan, engine.tensor_parallel, engine.drafts)
     beside_the_page, unit = frame.end - frame.page_nbytes, ROW_NBYTES if engine.drafts else 16

@@ -99,4 +99,4 @@ def for_worker(config: Any) -> None:
             batch.keep_bounds,
         ),
     ]
-    apply_all(_VLLM, [*patches, *EVERY_LAYER, *LAYERS[served_shape(settings.hf_text_config).geometry.gate]])
+    apply_all(_VLLM, [*patches, *EVERY_LAYER, *LAYERS[served_shape(settings.hf_text_config).geometry.rule]])

@@ -27,7 +27,7 @@ def prepare(config: Any) -> None:
         return
     plan, frame = startup.load(config)
     PackedMixin.next_model = PackedModel(config, plan, frame, startup.backend())
-    module, name = _LAYERS[plan.shape.geometry.gate]
+    module, name = _LAYERS[plan.shape.geometry.rule]
     layer = getattr(importlib.import_module(module, __package__), name)
     PluggableLayer.register_oot(name=layer.__bases__[1].__name__)(layer)
 

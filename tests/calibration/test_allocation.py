@@ -116,8 +116,8 @@ def test_a_readout_plan_lands_just_under_its_ceiling(shape, bits, window, seed):
 
 
 @given(st.sampled_from(["gdn", "kda"]), st.sampled_from([None, 1, 2, 4]), st.floats(3, 8), st.integers(0, 99))
-def test_with_equal_layers_every_share_lands_just_under_the_ceiling(gate, tensor_parallel, bits, seed):
-    shape = StateShape("test", (0, 1, 2), Geometry(gate, 8 if gate == "gdn" else 4, 4, 64, 128))
+def test_with_equal_layers_every_share_lands_just_under_the_ceiling(rule, tensor_parallel, bits, seed):
+    shape = StateShape("test", (0, 1, 2), Geometry(rule, 8 if rule == "gdn" else 4, 4, 64, 128))
     plan = synthetic_statistics(shape, "readout", seed).plan(bits, equal_layers=True, tensor_parallel=tensor_parallel)
     for count in (count for count in (1, 2, 4) if count <= (tensor_parallel or 4)):
         for layer, rank in itertools.product(shape.layers, range(count)):
@@ -179,7 +179,7 @@ def test_of_rows_with_equal_errors_those_that_matter_more_are_wider():
 
 
 def test_kda_which_has_no_basis_is_slower_to_drop_a_row():
-    shapes = (StateShape("test", (0,), Geometry(gate, 4, 4, 128, 128)) for gate in ("gdn", "kda"))
+    shapes = (StateShape("test", (0,), Geometry(rule, 4, 4, 128, 128)) for rule in ("gdn", "kda"))
     statistics = synthetic_statistics(next(shapes), "readout")
     gdn, kda = (
         widths_of(x.plan(2, window=1)) for x in (statistics, dataclasses.replace(statistics, shape=next(shapes)))

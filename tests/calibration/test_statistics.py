@@ -71,7 +71,7 @@ def test_lifetime_is_finite_at_both_extremes():
 @both_methods
 def test_distortion_is_the_mean_error_of_the_fit_with_pivot_rows_left_out(model, method):
     token_ids, geometry = random_ids(1, 20), state_shape(model.config).geometry
-    pivots = 3 if (method, geometry.gate) == ("paper", "kda") else None
+    pivots = 3 if (method, geometry.rule) == ("paper", "kda") else None
     with mock.patch.multiple(readout, _DOUBT=0, _HORIZON=1):
         statistics = sq.collect_statistics(model, token_ids, method=method, pivots=pivots)
     assert statistics.pivot_rows.sum() == (pivots or 0)

@@ -22,9 +22,9 @@ class Engine:
         self.plan = QuantPlan.build(StateShape("test", LAYERS, geometry), bits, method="readout", window=window)
         self.frame, self.device = Frame.of(self.plan, 1, drafts), torch.device(device)
         self.states = states_for(backend, self.device)(self.plan, self.frame, (0, 1), self.device, 8)
-        decays = geometry.value_heads * (geometry.key_dim if geometry.gate == "kda" else 1)
+        decays = geometry.value_heads * (geometry.key_dim if geometry.rule == "kda" else 1)
         self.gates = Gates(torch.randn(geometry.value_heads) - 3, torch.randn(decays), floor, 1.5)
-        if not geometry.erases:
+        if not geometry.traits.erases:
             self.gates = Gates(-self.gates.rate.exp(), self.gates.bias - 2, skip=torch.randn(geometry.value_heads))
         self.exact, self.pools = make_state(geometry, 5), {}
         for layer in LAYERS:
@@ -39,14 +39,14 @@ class Engine:
         geometry = self.plan.shape.geometry
         token, starts = make_token(geometry, sum(lengths)), torch.tensor([0, *lengths]).cumsum(0).int()
         expected = torch.zeros_like(token.value)
-        if not geometry.erases:  # On the CPU, padding would get the skip.
+        if not geometry.traits.erases:  # On the CPU, padding would get the skip.
             token.value[torch.tensor(slots).repeat_interleave(torch.tensor(lengths)) == PADDING] = 0
         for slot, first, length, kept in zip(slots, starts, lengths, standing or lengths, strict=False):
             state = self.exact[slot, None]
             for turn in range(length if slot != PADDING else 0):
                 one = self.gates.applied(Token(*(x[first + turn, None] for x in token)))
-                read, state, _ = step_dense(state, one, geometry.erases, self.plan.layout(0))
-                expected[first + turn] = read + (0 if geometry.erases else self.gates.skip[:, None] * one.value)
+                read, state, _ = step_dense(state, one, geometry.traits.erases, self.plan.layout(0))
+                expected[first + turn] = read + (0 if geometry.traits.erases else self.gates.skip[:, None] * one.value)
                 if turn + 1 == kept:
                     self.exact[slot] = state[0]
 

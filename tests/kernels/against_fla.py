@@ -18,7 +18,7 @@ def fla_step(geometry, state, token):
         torch.nn.functional.normalize(x, dim=-1).repeat_interleave(geometry.value_heads // geometry.key_heads, 1)
         for x in (token.query, token.key)
     )
-    recurrence = naive_recurrent_gated_delta_rule if geometry.gate == "gdn" else naive_recurrent_kda
+    recurrence = naive_recurrent_gated_delta_rule if geometry.rule == "gdn" else naive_recurrent_kda
     inputs = {"q": query, "k": key, "v": token.value, "g": token.log_decay, "beta": token.beta}
     sequence = {name: x[:, None] for name, x in inputs.items()}
     output, state = recurrence(**sequence, initial_state=state.clone(), output_final_state=True)

@@ -8,8 +8,8 @@ from hf_stepquant.benchmark.dense import dense_step
 from hf_stepquant.model.families import stock_step
 from hf_stepquant.plan import StateShape
 from hf_stepquant_kernels import PIVOT, WIDTHS, Geometry
-from hf_stepquant_kernels.geometry import GATES
 from hf_stepquant_kernels.layout import widths_of
+from hf_stepquant_kernels.rules import TRAITS
 from hf_stepquant_kernels.selftest import (
     FP32_TOLERANCE,
     check_against_reference,
@@ -26,7 +26,7 @@ from ..helpers import FAMILY, TRITON, TRITON_ON_GPU, device_of
 compiled = pytest.mark.parametrize("backend", ["cpu", TRITON])
 natively = pytest.mark.parametrize("backend", ["cpu", TRITON_ON_GPU])
 every_backend = pytest.mark.parametrize("backend", ["reference", "cpu", TRITON])
-every_gate = pytest.mark.parametrize("gate", GATES)
+every_rule = pytest.mark.parametrize("rule", TRAITS)
 both_methods = pytest.mark.parametrize("method", kernels.METHODS)
 
 
@@ -35,71 +35,71 @@ def check(backend, *arguments, **options):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "triton"])
-@every_gate
+@every_rule
 @pytest.mark.parametrize(("method", "width"), [(m, w) for m in kernels.METHODS for w in widths_of(m)])
-def test_each_width(backend, gate, method, width):
-    geometry = Geometry(gate, 1, 1, 128 if backend == "cpu" or torch.cuda.is_available() else 32, 128)
+def test_each_width(backend, rule, method, width):
+    geometry = Geometry(rule, 1, 1, 128 if backend == "cpu" or torch.cuda.is_available() else 32, 128)
     check(backend, geometry, make_layout(geometry, method, window=2, widths=[width]))
 
 
 @natively
-@every_gate
+@every_rule
 @both_methods
 @pytest.mark.parametrize(
     "sizes",
     [(6, 2, 12, 20), (5, 5, 33, 70), (2, 1, 96, 192), (1, 1, 128, 128), (4, 1, 128, 64), (2, 2, 64, 80)],
     ids=str,
 )
-def test_mixed_widths_shared_keys_and_odd_sizes(backend, gate, method, sizes):
-    geometry = Geometry(gate, *sizes)
+def test_mixed_widths_shared_keys_and_odd_sizes(backend, rule, method, sizes):
+    geometry = Geometry(rule, *sizes)
     check(backend, geometry, make_layout(geometry, method), batch=2 if sizes[2] < 20 else 1)
 
 
 @natively
-@every_gate
+@every_rule
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_half_precision_models(backend, gate, dtype):
-    geometry = Geometry(gate, 2, 1, 32, 48)
+def test_half_precision_models(backend, rule, dtype):
+    geometry = Geometry(rule, 2, 1, 32, 48)
     layout = make_layout(geometry, "readout", window=2)
     check(backend, geometry, layout, dtype, change=lambda t: t._replace(log_decay=t.log_decay.to(dtype)))
 
 
 @compiled
-@every_gate
+@every_rule
 @pytest.mark.parametrize("window", [1, 2])
 @pytest.mark.parametrize(("log_decay", "beta"), [(-1e-4, 1e-3), (-0.5, 0.0), (-20.0, 1.0)])
-def test_quiet_and_forgetful_heads(backend, gate, window, log_decay, beta):
+def test_quiet_and_forgetful_heads(backend, rule, window, log_decay, beta):
     def change(token):
         return token._replace(
             log_decay=torch.full_like(token.log_decay, log_decay), beta=torch.full_like(token.beta, beta)
         )
 
-    geometry = Geometry(gate, 2, 1, 32, 64)
+    geometry = Geometry(rule, 2, 1, 32, 64)
     layout = make_layout(geometry, "readout", window)
     check(backend, geometry, layout, change=change)
 
 
 @compiled
-@every_gate
-def test_keys_as_they_come(backend, gate):
-    geometry = Geometry(gate, 2, 1, 16, 64)
+@every_rule
+def test_keys_as_they_come(backend, rule):
+    geometry = Geometry(rule, 2, 1, 16, 64)
     check(backend, geometry, make_layout(geometry, "readout", window=2), unit_keys=False)
 
 
 @natively
 @pytest.mark.parametrize(
-    ("gate", "method", "window"), [("gdn", "readout", 32), ("kda", "readout", 9), ("kda", "paper", 1)]
+    ("rule", "method", "window"), [("gdn", "readout", 32), ("kda", "readout", 9), ("kda", "paper", 1)]
 )
-def test_the_largest_heads_and_long_windows(backend, gate, method, window):
-    geometry = Geometry(gate, 1, 1, *((256, 256) if window < 32 else (40, 64)))
+def test_the_largest_heads_and_long_windows(backend, rule, method, window):
+    geometry = Geometry(rule, 1, 1, *((256, 256) if window < 32 else (40, 64)))
     check(backend, geometry, make_layout(geometry, method, window))
 
 
 @natively
-@every_gate
+@every_rule
 @pytest.mark.parametrize("sizes", [(2, 1, 12, 20), (1, 1, 32, 64)], ids=str)
-def test_updates_that_wait_in_fp16(backend, gate, sizes):
-    geometry = Geometry(gate, *sizes)
+def test_updates_that_wait_in_fp16(backend, rule, sizes):
+    geometry = Geometry(rule, *sizes)
     check(backend, geometry, make_layout(geometry, "readout", update_bits=16))
 
 
@@ -175,12 +175,12 @@ def run(backend, layout, state, tokens):
 
 
 @every_backend
-@every_gate
+@every_rule
 @both_methods
 @pytest.mark.parametrize(("field", "poison"), [("value", torch.nan), ("value", torch.inf), ("key", torch.nan)])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_a_nan_stays_a_nan_and_stays_in_its_request(backend, gate, method, field, poison):
-    geometry = Geometry(gate, 1, 1, 12, 20)
+def test_a_nan_stays_a_nan_and_stays_in_its_request(backend, rule, method, field, poison):
+    geometry = Geometry(rule, 1, 1, 12, 20)
     widths = WIDTHS if method == "readout" else None  # A row of 0 bits forgets even a NaN.
     layout, state = make_layout(geometry, method, window=2, widths=widths), make_state(geometry)
     tokens = [make_token(geometry) for _ in range(4)]
@@ -194,10 +194,10 @@ def test_a_nan_stays_a_nan_and_stays_in_its_request(backend, gate, method, field
 
 
 @every_backend
-@every_gate
+@every_rule
 @both_methods
-def test_a_zero_state_stays_zero(backend, gate, method):
-    geometry = Geometry(gate, 2, 2, 12, 40)
+def test_a_zero_state_stays_zero(backend, rule, method):
+    geometry = Geometry(rule, 2, 2, 12, 40)
     tokens = [make_token(geometry, 1)._replace(value=torch.zeros(1, 2, 40)) for _ in range(2)]
     _, outputs, dense = run(backend, make_layout(geometry, method, window=2), torch.zeros(1, 2, 12, 40), tokens)
     assert not outputs.any()
@@ -218,10 +218,10 @@ def test_scales_keep_their_precision_at_extreme_magnitudes(backend, method, magn
 
 
 @natively
-@every_gate
+@every_rule
 @both_methods
-def test_a_long_run_ends_as_near_the_exact_state_as_the_reference(backend, gate, method):
-    geometry = Geometry(gate, 4, 2, 32, 32)
+def test_a_long_run_ends_as_near_the_exact_state_as_the_reference(backend, rule, method):
+    geometry = Geometry(rule, 4, 2, 32, 32)
     layout, state = make_layout(geometry, method, widths=[6]), make_state(geometry)
     tokens = [make_token(geometry) for _ in range(200)]
     exact = run("reference", make_layout(geometry, "paper", widths=[PIVOT]), state, tokens)[1]
@@ -230,24 +230,24 @@ def test_a_long_run_ends_as_near_the_exact_state_as_the_reference(backend, gate,
 
 
 @compiled
-@every_gate
-def test_the_dense_baseline_equals_the_step_of_transformers(backend, gate):
-    geometry, device = Geometry(gate, 4, 2, 24, 64), device_of(backend)
+@every_rule
+def test_the_dense_baseline_equals_the_step_of_transformers(backend, rule):
+    geometry, device = Geometry(rule, 4, 2, 24, 64), device_of(backend)
     expected_state, token = make_state(geometry), make_token(geometry)
     state = expected_state.to(device, copy=True)
-    expected = stock_step(StateShape(FAMILY[gate], (0,), geometry))(expected_state, token)
-    assert relative_error(dense_step(state, moved(token, device), backend, geometry.erases), expected) < FP32_TOLERANCE
+    expected = stock_step(StateShape(FAMILY[rule], (0,), geometry))(expected_state, token)
+    assert relative_error(dense_step(state, moved(token, device), backend, geometry.rule), expected) < FP32_TOLERANCE
     assert relative_error(state, expected_state) < FP32_TOLERANCE
 
 
 @compiled
-@every_gate
-def test_the_bf16_baseline_rounds_only_its_new_state(backend, gate):
-    geometry, device = Geometry(gate, 4, 2, 24, 64), device_of(backend)
+@every_rule
+def test_the_bf16_baseline_rounds_only_its_new_state(backend, rule):
+    geometry, device = Geometry(rule, 4, 2, 24, 64), device_of(backend)
     state, token = make_state(geometry).bfloat16().to(device), make_token(geometry)
     expected_state = state.cpu().float()
-    expected = stock_step(StateShape(FAMILY[gate], (0,), geometry))(expected_state, token)
-    assert relative_error(dense_step(state, moved(token, device), backend, geometry.erases), expected) < FP32_TOLERANCE
+    expected = stock_step(StateShape(FAMILY[rule], (0,), geometry))(expected_state, token)
+    assert relative_error(dense_step(state, moved(token, device), backend, geometry.rule), expected) < FP32_TOLERANCE
     # The CPU rounds to the nearest, and Triton's interpreter truncates.
     torch.testing.assert_close(
         state.cpu().float(), expected_state, rtol=2**-8 if backend == "cpu" else 2**-7, atol=1e-6

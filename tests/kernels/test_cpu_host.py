@@ -96,8 +96,8 @@ from hf_stepquant_kernels.selftest import check_against_reference, make_layout
 
 assert not target.converts_halves() and not target.x86_short_lanes()
 torch.manual_seed(0)
-for gate, method, sizes in itertools.product(("gdn", "kda"), METHODS, [(5, 1, 12, 20), (2, 2, 64, 64)]):
-    geometry = Geometry(gate, *sizes)
+for rule, method, sizes in itertools.product(("gdn", "kda"), METHODS, [(5, 1, 12, 20), (2, 2, 64, 64)]):
+    geometry = Geometry(rule, *sizes)
     check_against_reference("cpu", "cpu", geometry, make_layout(geometry, method))
 
 read = njit(lambda floats, halves, count: memory.read(vectors.floats_at(floats), halves, memory.FP16, count))

@@ -12,7 +12,7 @@ from gpu_checks.pool import check_drafts, check_pool
 from hf_stepquant.model.families import stock_step
 from hf_stepquant.plan import StateShape
 from hf_stepquant_kernels import Geometry, Requests, Token
-from hf_stepquant_kernels.geometry import GATES
+from hf_stepquant_kernels.rules import TRAITS
 from hf_stepquant_kernels.selftest import (
     FP32_TOLERANCE,
     compare_rounding,
@@ -27,16 +27,16 @@ from hf_stepquant_kernels.selftest import (
 from ..helpers import FAMILY, TRITON, TRITON_ON_GPU, device_of
 
 every_backend = pytest.mark.parametrize("backend", ["reference", "cpu", TRITON])
-every_gate = pytest.mark.parametrize("gate", GATES)
+every_rule = pytest.mark.parametrize("rule", TRAITS)
 both_methods = pytest.mark.parametrize("method", kernels.METHODS)
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu", TRITON_ON_GPU])
-@every_gate
+@every_rule
 @both_methods
 @pytest.mark.parametrize("check", [check_pool, check_drafts])
-def test_pool_calls_equal_plain_steps(backend, gate, method, check):
-    geometry = Geometry(gate, 2 if gate == "gdn" else 1, 1, 8, 20 if gate == "kda" else 64)
+def test_pool_calls_equal_plain_steps(backend, rule, method, check):
+    geometry = Geometry(rule, 2 if rule == "gdn" else 1, 1, 8, 20 if rule == "kda" else 64)
     check(backend, device_of(backend), make_layout(geometry, method, window=2))
 
 
@@ -84,9 +84,9 @@ def test_a_call_with_no_requests_does_nothing(backend):
 
 @settings(max_examples=25)
 @given(st.integers(0, 2**16), st.sampled_from(["gdn", "kda"]))
-def test_a_page_of_rubbish_stays_within_its_bytes(seed, gate):
+def test_a_page_of_rubbish_stays_within_its_bytes(seed, rule):
     torch.manual_seed(seed)
-    geometry = Geometry(gate, 2, 1, 8, 20)
+    geometry = Geometry(rule, 2, 1, 8, 20)
     layout = make_layout(geometry, "readout")
     memory = torch.randint(256, (3, layout.spec.page_nbytes), dtype=torch.uint8)
     before = memory.clone()
@@ -95,11 +95,11 @@ def test_a_page_of_rubbish_stays_within_its_bytes(seed, gate):
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
-@every_gate
+@every_rule
 @both_methods
 @pytest.mark.parametrize("sizes", [(4, 2, 12, 20), (2, 1, 128, 128)], ids=str)
-def test_a_prompt_runs_in_fp32_and_is_rounded_once(backend, gate, method, sizes):
-    geometry = Geometry(gate, *sizes)
+def test_a_prompt_runs_in_fp32_and_is_rounded_once(backend, rule, method, sizes):
+    geometry = Geometry(rule, *sizes)
     layout, token, starts = make_layout(geometry, method), make_token(geometry, 30), [0, 9, 9, 12, 30]
     pages = kernels.pack(make_state(geometry, 3), layout, backend)
     kernels.decode(pages, make_token(geometry, 3), layout, backend)
@@ -107,7 +107,7 @@ def test_a_prompt_runs_in_fp32_and_is_rounded_once(backend, gate, method, sizes)
     states, idle = kernels.unpack(pages, layout, "reference", requests), pages[1].clone()
     output = kernels.prefill(pages, token, layout, backend, requests)
 
-    step, expected = stock_step(StateShape(FAMILY[gate], (0,), geometry)), torch.zeros_like(output)
+    step, expected = stock_step(StateShape(FAMILY[rule], (0,), geometry)), torch.zeros_like(output)
     for request in (0, 3):
         for index in range(starts[request], starts[request + 1]):
             expected[index] = step(states[request, None], Token(*(x[index, None] for x in token)))[0]

@@ -25,7 +25,7 @@ def test_step_equals_the_recurrence_of_transformers_on_the_unpacked_state(geomet
     for position in range(1, 8):
         token = make_token(geometry)
         before = kernels.unpack(pages, layout, "reference")
-        expected = stock_step(StateShape(FAMILY[geometry.gate], (0,), geometry))(after := before.clone(), token)
+        expected = stock_step(StateShape(FAMILY[geometry.rule], (0,), geometry))(after := before.clone(), token)
         codes = pages[:, layout.spec.window_offsets.end :].clone()
         torch.testing.assert_close(kernels.decode(pages, token, layout, "reference"), expected)
 
@@ -63,16 +63,16 @@ def half(x):
     return np.clip(x, 2.0**-24, 65504).astype(np.float16).astype(np.float64)
 
 
-def published_fit(x, bits, w, gate):
+def published_fit(x, bits, w, rule):
     """One head, with explicit lists of levels."""
     result = x.astype(np.float16).astype(np.float64)
     rows = bits != PIVOT
     if not rows.any():
         return result
     x, bits, w = x[rows], bits[rows], w[rows, None]
-    levels = [np.arange(1 - 2 ** (b - 1), 2 ** (b - 1)) * (2 ** (8 - b) if gate == "kda" else 1) for b in bits]
+    levels = [np.arange(1 - 2 ** (b - 1), 2 ** (b - 1)) * (2 ** (8 - b) if rule == "kda" else 1) for b in bits]
     group = x.shape[1]
-    if gate == "gdn" and bits[0] == 2:
+    if rule == "gdn" and bits[0] == 2:
         levels, group = [np.array([-3, -1, 1, 3])] * len(x), 32
     r = np.empty_like(x)
     for start in range(0, x.shape[1], group):
@@ -109,10 +109,10 @@ def column_shares(x):
     return (np.abs(x) / np.abs(x).mean(1, keepdims=True)).mean(0)
 
 
-def projection_fit(x, bits, _, gate):
+def projection_fit(x, bits, _, rule):
     x = x @ (rotation := rotation_for(x))
     c = half(column_shares(x[bits > 0]) * np.sqrt(np.abs(x[bits > 0]).mean() / 32))
-    return projected_rows(x, bits, c, half if gate == "gdn" else float) @ rotation
+    return projected_rows(x, bits, c, half if rule == "gdn" else float) @ rotation
 
 
 def flush_fit(x, bits, c):
@@ -131,7 +131,7 @@ def test_fit_follows_the_method(geometry, method, oracle):
     layout, state = make_layout(geometry, method), make_state(geometry, batch=1)
     actual = kernels.unpack(kernels.pack(state, layout, "reference"), layout, "reference")[0].numpy()
     heads = zip(state[0].double().numpy(), layout.bits.numpy(), layout.impact.double().numpy(), strict=True)
-    expected = np.stack([oracle(*head, geometry.gate) for head in heads])
+    expected = np.stack([oracle(*head, geometry.rule) for head in heads])
     # FP32 and FP64 may put a scale on neighbouring FP16 values, which moves its row or column.
     assert np.isclose(actual, expected, rtol=1e-5, atol=1e-6).mean() > 0.995
 

@@ -122,9 +122,9 @@ def tiny_model(family, multimodal=False, **overrides):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **text))
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):
-            parameter.data.fill_(0 if RULES[family].gate != "mamba2" else -3)
+            parameter.data.fill_(0 if RULES[family].name != "mamba2" else -3)
         elif name.endswith("dt_bias"):
-            parameter.data.fill_(-5 if RULES[family].gate != "mamba2" else -1)
+            parameter.data.fill_(-5 if RULES[family].name != "mamba2" else -1)
     model.generation_config.eos_token_id, model.generation_config.pad_token_id = None, 0
     return model.eval()
 

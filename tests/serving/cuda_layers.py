@@ -60,12 +60,12 @@ class Layers:
     def __init__(self, config, plan, is_packed, slots):
         self.config, geometry, text = config, plan.shape.geometry, config.model_config.hf_text_config
         kind = PackedQwenLayer
-        if geometry.gate == "kda":
+        if geometry.rule == "kda":
             sizes = {"kda_layers": [1], "full_attn_layers": [], "short_conv_kernel_size": 4}
             sizes |= {"num_heads": geometry.value_heads, "head_dim": geometry.key_dim}
             kind, text = PackedKimiLayer, KimiLinearConfig(hidden_size=HIDDEN, linear_attn_config=sizes)
         arguments, settings = (text, config), {}
-        if geometry.gate == "mamba2":
+        if geometry.rule == "mamba2":
             heads, width = geometry.value_heads, geometry.value_dim
             kind, arguments = PackedMamba2Layer, (HIDDEN, geometry.key_dim, 4, heads * width, True, False)
             settings = {"n_groups": geometry.key_heads, "num_heads": heads, "head_dim": width}

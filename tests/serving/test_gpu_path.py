@@ -41,12 +41,12 @@ WITH_DRAFTS = [
 ]
 
 
-def plan_for(gate):
+def plan_for(rule):
     """Layers of different widths, of which the first has no wide rows and no basis."""
-    geometry = GEOMETRIES[gate]
+    geometry = GEOMETRIES[rule]
     bits = torch.full((LAYERS, geometry.value_heads, geometry.key_dim), 12)
     bits[0], bits[2, :, ::8] = 8, 8
-    basis = {index: random_basis(geometry) for index in range(1, LAYERS)} if gate != "kda" else None
+    basis = {index: random_basis(geometry) for index in range(1, LAYERS)} if rule != "kda" else None
     return QuantPlan.build(
         StateShape("test", (*range(LAYERS),), geometry), bits, method="readout", window=3, basis=basis
     )
@@ -62,13 +62,13 @@ def tight_limits(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("gate", "steps"),
+    ("rule", "steps"),
     [("gdn", PLAIN), ("kda", WITH_DRAFTS), ("mamba2", PLAIN)],  # `test_engine` has the other pairs.
     ids=["gdn", "kda", "mamba2"],
 )
-def test_any_schedule_gives_what_stock_layers_give_for_whole_prompts_and_compiles_nothing(steps, gate):
-    plan, options = plan_for(gate), {"dtype": "float16", "mamba_ssm_cache_dtype": "float32"}
-    with configured(GEOMETRIES[gate], 3 * (steps is WITH_DRAFTS), **options) as config:
+def test_any_schedule_gives_what_stock_layers_give_for_whole_prompts_and_compiles_nothing(steps, rule):
+    plan, options = plan_for(rule), {"dtype": "float16", "mamba_ssm_cache_dtype": "float32"}
+    with configured(GEOMETRIES[rule], 3 * (steps is WITH_DRAFTS), **options) as config:
         packed, hidden = Layers(config, plan, True, 4), torch.randn(4, LENGTH, HIDDEN).half()
         packed.forward(hidden[0])
         with checked_launches(may_compile=False):
@@ -112,20 +112,20 @@ def test_many_prompts_are_unpacked_a_few_at_a_time(monkeypatch):
     assert sizes[-4:] == [2, 2, 2, 1]
 
 
-@pytest.mark.parametrize("gate", ["gdn", "mamba2"])
-def test_prompts_in_pieces_never_wait_for_the_device(gate):
+@pytest.mark.parametrize("rule", ["gdn", "mamba2"])
+def test_prompts_in_pieces_never_wait_for_the_device(rule):
     class OnDevice(torch.Tensor):
         def tolist(self):
             raise AssertionError("This would wait for the device.")
 
         item = __int__ = __index__ = __bool__ = tolist
 
-    with configured(GEOMETRIES[gate], dtype="float16") as config:
-        layers = Layers(config, plan_for(gate), True, 8)
+    with configured(GEOMETRIES[rule], dtype="float16") as config:
+        layers = Layers(config, plan_for(rule), True, 8)
         layers.forward(hidden := torch.randn(10, HIDDEN).half())
         expected = layers.forward(hidden, by_layer := layers.metadata([*range(1, 6)], [2] * 5, [0] * 5))
         for metadata in by_layer.values():
-            name = "prefill_query_start_loc" if gate == "gdn" else "query_start_loc_p"
+            name = "prefill_query_start_loc" if rule == "gdn" else "query_start_loc_p"
             setattr(metadata, name, getattr(metadata, name).as_subclass(OnDevice))
         assert torch.equal(layers.forward(hidden, by_layer), expected)
 

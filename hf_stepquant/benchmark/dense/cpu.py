@@ -110,16 +110,16 @@ def _dense_shares(first_thread: int, end_thread: int, job: Job) -> None:
 
 
 @functools.cache
-def _spec(gate: str, heads: int, key_dim: int, value_dim: int) -> Spec:
+def _spec(rule: str, heads: int, key_dim: int, value_dim: int) -> Spec:
     """A spec with no rotation and no window, which the shared code for loading tokens needs."""
-    return Spec(Geometry(gate, heads, heads, key_dim, value_dim), "paper", 1, False, False, False, 0)
+    return Spec(Geometry(rule, heads, heads, key_dim, value_dim), "paper", 1, False, False, False, 0)
 
 
-def run(state: Tensor, token: Token, output: Tensor, erases: bool) -> None:
+def run(state: Tensor, token: Token, output: Tensor, rule: str) -> None:
     batch, heads, key_dim, value_dim = state.shape
     if value_dim % LANES:
         raise ValueError(f"The CPU's dense baseline needs a value dim that is a multiple of {LANES}.")
-    spec = _spec("kda" if token.log_decay.ndim == 3 else "gdn" if erases else "mamba2", heads, key_dim, value_dim)
+    spec = _spec(rule, heads, key_dim, value_dim)
     threads, dtype = count_threads(batch * heads), BF16 if state.dtype == torch.bfloat16 else FP32
     job = Job(
         sizes_of(spec),

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hf_stepquant_kernels.calls import Token
+from hf_stepquant_kernels.rules import TRAITS
 from hf_stepquant_kernels.triton.reading.read import NORM_EPS
 from hf_stepquant_kernels.triton.tiles import load_floats
 
@@ -29,6 +30,7 @@ def _kernel(
     H: tl.constexpr,
     TOKENS: tl.constexpr,
     ERASES: tl.constexpr,
+    SCALES_QUERY: tl.constexpr,
 ) -> None:
     BLOCKS: tl.constexpr = (V + BV - 1) // BV
     i_item = (tl.program_id(0) // (BLOCKS * H)).to(tl.int64) * (TOKENS * H) + tl.program_id(0) // BLOCKS % H
@@ -39,7 +41,7 @@ def _kernel(
     for _ in tl.static_range(TOKENS):
         b_query = load_floats(p_query + i_item // SHARERS * K + i_row, m_row)
         b_key = load_floats(p_key + i_item // SHARERS * K + i_row, m_row)
-        b_query *= tl.rsqrt((tl.sum(b_query * b_query) + NORM_EPS) * (K if ERASES else 1))
+        b_query *= tl.rsqrt((tl.sum(b_query * b_query) + NORM_EPS) * (K if SCALES_QUERY else 1))
         b_key *= tl.rsqrt(tl.sum(b_key * b_key) + NORM_EPS)
         b_state *= tl.exp(load_floats(p_log_decay + i_item * (K if ROW_GATE else 1) + i_row * ROW_GATE, m_row))[:, None]
         b_surprise = load_floats(p_value + i_item * V + i_column, m_column)
@@ -51,7 +53,7 @@ def _kernel(
         i_item += H
 
 
-def run(state: Tensor, token: Token, output: Tensor, tokens: int = 1, erases: bool = True) -> None:
+def run(state: Tensor, token: Token, output: Tensor, rule: str, tokens: int = 1) -> None:
     """With several tokens a request, each has a state of its own, as drafts do in an engine. The first is read."""
     batch, heads, key_dim, value_dim = state.shape
     sizes = heads // token.key.shape[1], key_dim, value_dim, int(token.log_decay.ndim == 3)
@@ -64,6 +66,7 @@ def run(state: Tensor, token: Token, output: Tensor, tokens: int = 1, erases: bo
         _COLUMNS,
         heads,
         tokens,
-        erases,
+        TRAITS[rule].erases,
+        TRAITS[rule].scales_query,
         enable_fp_fusion=True,
     )

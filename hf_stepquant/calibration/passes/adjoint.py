@@ -79,7 +79,7 @@ def row_weights(traces: Sequence[Trace], signs: Tensor, moments: Tensor | None =
     )
     geometry, (query, key) = traces[0].geometry, map(traces[0].as_used, (query, key))
     scales = (size.square() + RMS_EPS).rsqrt() * geometry.query_scale
-    inputs = query, key, scales, log_decay, beta * geometry.erases, signs.flip(0)
+    inputs = query, key, scales, log_decay, beta * geometry.traits.erases, signs.flip(0)
     for query, key, scale, log_decay, erased, own in zip(*(x.split(_BLOCK, dim=-2) for x in inputs), strict=True):
         query, key = (x.repeat_interleave(heads // key_heads, dim=1) for x in (query, key))
         adjoint, vectors = _run_block(adjoint, query * scale, key, log_decay, erased, own, kept)

@@ -38,8 +38,8 @@ def scan(
         reader, between = reader.repeat_interleave(sharers, 0), (log - log.mT).clamp(_LEAST_LOG, 0).exp().tril()
         by_query, by_key = overlap.repeat_interleave(sharers, 0).chunk(2, dim=1)
         read, held = torch.bmm(reader, state).chunk(2, dim=1)
-        updates = strength * (written.addcmul(held, since, value=-1) if geometry.erases else written)
-        if geometry.erases:  # Each update also takes away what the chunk's earlier ones wrote for its key.
+        updates = strength * (written.addcmul(held, since, value=-1) if geometry.traits.erases else written)
+        if geometry.traits.erases:  # Each update also takes away what the chunk's earlier ones wrote for its key.
             updates = torch.linalg.solve_triangular(
                 strength * by_key * between, updates, upper=False, unitriangular=True
             )

@@ -48,7 +48,7 @@ class Trace(NamedTuple):
     @property
     def erased(self) -> Tensor:
         """The share of what the state holds for a unit key that each update takes away."""
-        return self.beta.float() * self.geometry.erases
+        return self.beta.float() * self.geometry.traits.erases
 
     def as_used(self, x: Tensor) -> Tensor:
         """Queries or keys in FP32, as the recurrence used them."""

@@ -42,7 +42,7 @@ def modeling(family: str) -> Any:
 
 def reoriented(state: Tensor, geometry: Geometry) -> Tensor:
     """From transformers' order of axes to ours, or back. It holds a Mamba2 state as `[B, Hv, V, K]`."""
-    return state if geometry.erases else state.mT
+    return state.mT if geometry.traits.transposed else state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,17 +50,18 @@ class Rule(abc.ABC):
     """An adapter.
 
     Attributes:
+        name: The rule's, as in a geometry.
         functions: The module-level functions through which a family's layers reach their state: for one token, and for
             many.
         sizes: The config attributes that hold the value heads, key heads, key dim and value dim.
     """
 
-    gate: str
+    name: str
     functions: tuple[str, str]
     sizes: tuple[str, str, str, str]
 
     def geometry(self, text_config: Any) -> Geometry:
-        return Geometry(self.gate, *(getattr(text_config, name) for name in self.sizes))
+        return Geometry(self.name, *(getattr(text_config, name) for name in self.sizes))
 
     @abc.abstractmethod
     def state_in(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

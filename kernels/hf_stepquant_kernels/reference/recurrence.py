@@ -59,7 +59,7 @@ def step_dense(state: Tensor, token: Token, unit_keys: bool, layout: Layout) -> 
     query, key, written = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (query, key, written))
     decay = token.log_decay.float().exp().view(len(state), heads, -1)
     state = state * decay[..., None]
-    held = (state * key[..., None]).sum(-2) if geometry.erases else 0
+    held = (state * key[..., None]).sum(-2) if geometry.traits.erases else 0
     update = token.beta.float()[..., None] * (token.value.float() - held)
     state += written[..., None] * update[..., None, :]
     output = (state * query[..., None]).sum(-2) * geometry.query_scale

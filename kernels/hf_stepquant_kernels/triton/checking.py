@@ -118,7 +118,9 @@ def _tokens_like(trial: _Trial, call: Call, count: int) -> tuple[Token, Gates | 
     heads = token.beta.shape[1]
     weights = -1 - trial.random(heads).abs(), trial.random(token.log_decay[0].numel()) - 2, 0.05 * trial.random(heads)
     rate, bias, skip = map(trial.moved, weights, call.DTYPES[6:])
-    gates = Gates(rate, bias, call.FLOOR, call.BETA_SCALE, None if trial.layout.spec.geometry.erases else skip)
+    gates = Gates(
+        rate, bias, call.FLOOR, call.BETA_SCALE, skip if trial.layout.spec.geometry.traits.time_step_gates else None
+    )
     return token, gates, output, Token(*(x.cpu() for x in gates.applied(token)))
 
 

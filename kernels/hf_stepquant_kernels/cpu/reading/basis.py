@@ -46,14 +46,8 @@ def _load(job: Job, buffer: Pointer, operand: Operand, token: int, index: int, f
 
 @inlined
 def _load_both(job: Job, query: Pointer, key: Pointer, token: int, index: int) -> None:
-    _load(
-        job,
-        query,
-        job.operands.query,
-        token,
-        index,
-        float32(1 / math.sqrt(job.sizes.key_dim) if job.sizes.erases else 1.0),
-    )
+    scale = float32(1 / math.sqrt(job.sizes.key_dim) if job.sizes.scales_query else 1.0)
+    _load(job, query, job.operands.query, token, index, scale)
     _load(job, key, job.operands.key, token, index, float32(1))
 
 

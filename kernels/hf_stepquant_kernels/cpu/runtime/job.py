@@ -28,6 +28,7 @@ class Sizes(NamedTuple):
     sharers: int
     row_gate: int
     erases: int
+    scales_query: int
     readout: int
     rotated: int
     fp32_scales: int
@@ -108,7 +109,8 @@ def sizes_of(spec: Spec) -> Sizes:
         decays=spec.decays,
         sharers=spec.sharers,
         row_gate=spec.row_gate,
-        erases=geometry.erases,
+        erases=geometry.traits.erases,
+        scales_query=geometry.traits.scales_query,
         readout=spec.readout,
         rotated=spec.rotated,
         fp32_scales=spec.fp32_scales,

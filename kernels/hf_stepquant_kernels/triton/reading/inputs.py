@@ -109,7 +109,7 @@ def load_token(inputs: Inputs, i_token: tl.tensor, i_head: tl.tensor, F: tl.cons
     if C.GATED:
         rate = tl.load(inputs.rate + i_head).to(tl.float32)
         b_bias = load_decay(inputs.bias + i_head * F.DECAYS, F)
-        if not F.ERASES:
+        if F.TIME_STEP_GATES:
             skip = tl.load(inputs.skip + i_head).to(tl.float32)
     p_log_decay = (
         vector_at(inputs.log_decay, i_token, i_head, C) if F.ROW_GATE else at(inputs.log_decay, i_token, i_head)
@@ -135,7 +135,7 @@ def _softplus(b_x: tl.tensor) -> tl.tensor:
 @triton.jit
 def decay_and_beta(given: Given, F: tl.constexpr, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     b_log_decay, beta = given.log_decay, given.beta
-    if C.GATED and F.ERASES:
+    if C.GATED and not F.TIME_STEP_GATES:
         b_x, rate = b_log_decay + given.bias, tl.exp(given.rate)
         b_log_decay = -rate * _softplus(b_x) if C.FLOOR is None else C.FLOOR / (1.0 + tl.exp(-rate * b_x))
         beta = C.BETA_SCALE / (1.0 + tl.exp(-beta))

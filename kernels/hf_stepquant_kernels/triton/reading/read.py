@@ -125,10 +125,10 @@ def finish_token(begun: Begun, window: Window, F: tl.constexpr) -> tuple[tl.tens
         b_key_read, b_query_read = b_key_read + b_by_key, b_query_read + b_by_query
     b_value = rotate(begun.value) if F.ROTATED else begun.value
     b_update = begun.beta * (b_value - b_key_read if F.ERASES else b_value)
-    b_output = (b_query_read + begun.overlap * b_update) * (F.K**-0.5 if F.ERASES else 1.0)
+    b_output = (b_query_read + begun.overlap * b_update) * (F.K**-0.5 if F.SCALES_QUERY else 1.0)
     if F.ROTATED:
         b_output = rotate(b_output)
-    if not F.ERASES:
+    if F.TIME_STEP_GATES:
         b_output += begun.skip * begun.value
 
     weight = 1.0

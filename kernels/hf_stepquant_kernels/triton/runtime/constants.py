@@ -36,6 +36,8 @@ class Format:
     WORD_NBYTES: int
     ROW_GATE: bool
     ERASES: bool
+    SCALES_QUERY: bool
+    TIME_STEP_GATES: bool
     READOUT: bool
     ROTATED: bool
     PIVOTS: bool
@@ -97,7 +99,9 @@ def format_of(spec: Spec, is_aligned: bool, packing: bool = False) -> Format:
         BIT_NBYTES=geometry.bit_nbytes,
         WORD_NBYTES=spec.word_nbytes,
         ROW_GATE=spec.row_gate,
-        ERASES=geometry.erases,
+        ERASES=geometry.traits.erases,
+        SCALES_QUERY=geometry.traits.scales_query,
+        TIME_STEP_GATES=geometry.traits.time_step_gates,
         READOUT=spec.readout,
         ROTATED=spec.rotated,
         PIVOTS=spec.has_pivots,
