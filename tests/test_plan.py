@@ -54,7 +54,7 @@ def test_a_plan_cannot_be_changed():
 def test_format_version_2_opens_whole(tmp_path):
     released = sq.QuantPlan.from_pretrained(PLAN_2)
     for plan in (released, sq.QuantPlan.from_pretrained(released.save_pretrained(tmp_path))):
-        assert (plan.window, plan.update_bits, plan.shared_nbytes) == (3, 16, 2 * 4 * 8 * 8)
+        assert (plan.window, plan.options["update_bits"], plan.shared_nbytes) == (3, 16, 2 * 4 * 8 * 8)
         assert plan.layers[0].bits[0, :6].tolist() == [0, 2, 4, 6, 8, 12]
         assert plan.digest[:16] == "4109b14684547387"
     statistics = sq.Statistics.from_pretrained(FIXTURES / "statistics-v2.safetensors")
@@ -186,6 +186,6 @@ def test_the_width_of_updates_is_part_of_the_digest():
 
 def test_format_version_3_opens_whole_and_older_files_round_as_they_did():
     plan = sq.QuantPlan.from_pretrained(FIXTURES / "plan-v3.safetensors")
-    assert plan.keeps_length and plan.digest[:16] == "34f76f415fe20241"
-    assert not sq.QuantPlan.from_pretrained(PLAN_2).keeps_length
-    assert not sq.Statistics.from_pretrained(FIXTURES / "statistics-v2.safetensors").plan(5).keeps_length
+    assert plan.options["keeps_length"] and plan.digest[:16] == "34f76f415fe20241"
+    assert not sq.QuantPlan.from_pretrained(PLAN_2).options["keeps_length"]
+    assert not sq.Statistics.from_pretrained(FIXTURES / "statistics-v2.safetensors").plan(5).options["keeps_length"]

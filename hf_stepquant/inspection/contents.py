@@ -25,7 +25,7 @@ def describe_plan(plan: QuantPlan) -> dict[str, Any]:
         "geometry": f"{len(layers)} layers of {plan.shape.geometry}",
         "method": plan.method,
         "window": plan.window,
-        "update_bits": plan.update_bits,
+        "update_bits": plan.options["update_bits"],
         "bits_per_value": plan.bits_per_value,
         "nbytes": plan.nbytes_per_request,
         "shared_nbytes": plan.shared_nbytes,

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
@@ -14,7 +14,7 @@ import torch
 from huggingface_hub import CommitInfo
 from torch import Tensor
 
-from hf_stepquant_kernels import Layout, build_layout
+from hf_stepquant_kernels import Layout, PageOptions, build_layout
 
 from .card import update_card
 from .hub import push_plan
@@ -58,12 +58,10 @@ def read_bases(
 class QuantPlan:
     """How a model's recurrent state is packed. Immutable. `calibrate` and `from_pretrained` make one.
 
-    `shape`, `build`, `layout`, `write` and `profile` are for the rest of this project, and may change.
+    `shape`, `options`, `build`, `layout`, `write` and `profile` are for the rest of this project, and may change.
     """
 
     shape: StateShape
-    method: str
-    window: int
     _layouts: dict[int, Layout]
     _calibration: str
     _evaluation: str = "{}"
@@ -78,18 +76,13 @@ class QuantPlan:
         bits: Tensor,
         impact: Tensor | None = None,
         *,
-        method: str,
-        window: int = 1,
-        update_bits: int = 8,
-        keeps_length: bool = False,
         basis: Mapping[int, Tensor] | None = None,
         calibration: Mapping[str, Any] | None = None,
         profile: Tensor | None = None,
+        **options: Any,
     ) -> "QuantPlan":
-        """A plan from `[recurrent layers, value heads, key dim]` widths and impacts, and the bases of some layers."""
+        """A plan from `[recurrent layers, value heads, key dim]` widths and impacts, bases and `PageOptions`."""
         bases = {index: matrices.half() for index, matrices in (basis or {}).items()}  # As a file holds them.
-        options: dict[str, Any] = {"method": method, "window": window, "update_bits": update_bits}
-        options["keeps_length"] = keeps_length
         impacts = [None] * len(bits) if impact is None else impact
         layouts = {
             index: build_layout(shape.geometry, layer_bits, layer_impact, **options, basis=bases.get(index))
@@ -97,7 +90,7 @@ class QuantPlan:
         }
         if profile is not None and (profile.shape != (2, *shape.row_shape) or not profile.float().isfinite().all()):
             raise ValueError(f"the profile must be finite and of shape {(2, *shape.row_shape)}")
-        return cls(shape, method, window, layouts, json.dumps(dict(calibration or {})), profile=profile)
+        return cls(shape, layouts, json.dumps(dict(calibration or {})), profile=profile)
 
     @property
     def layers(self) -> Mapping[int, LayerPlan]:
@@ -129,14 +122,17 @@ class QuantPlan:
         return sum(layout.basis.nbytes for layout in self._layouts.values() if layout.basis is not None)
 
     @property
-    def update_bits(self) -> int:
-        """The width of an update that waits in the window."""
-        return 8 * self._layouts[self.shape.layers[0]].spec.update_nbytes
+    def options(self) -> dict[str, Any]:
+        """The `PageOptions` that all layers share."""
+        return self._layouts[self.shape.layers[0]].spec.options
 
     @property
-    def keeps_length(self) -> bool:
-        """Whether a rounded row is as long as the true one, so that old contents do not fade."""
-        return self._layouts[self.shape.layers[0]].spec.keeps_length
+    def method(self) -> str:
+        return self.options["method"]
+
+    @property
+    def window(self) -> int:
+        return self.options["window"]
 
     @property
     def bits_per_value(self) -> float:
@@ -148,10 +144,13 @@ class QuantPlan:
         geometry = self.shape.geometry
         sizes = (geometry.value_heads, geometry.key_heads, geometry.key_dim, geometry.value_dim, *self.shape.layers)
         digest = hashlib.sha256(repr((self.shape.model_type, geometry.rule, self.method, self.window, sizes)).encode())
-        if self.update_bits != 8 or self.shared_nbytes:
-            digest.update(repr((self.update_bits, list(self._tensors()))).encode())
-        if self.keeps_length:
+        if self.options["update_bits"] != 8 or self.shared_nbytes:
+            digest.update(repr((self.options["update_bits"], list(self._tensors()))).encode())
+        if self.options["keeps_length"]:
             digest.update(b"keeps_length")
+        for option in fields(PageOptions)[4:]:  # Later options count only where they are set, so old digests stay.
+            if (value := self.options[option.name]) != option.default:
+                digest.update(repr((option.name, value)).encode())
         for tensor in self._tensors().values():
             digest.update(tensor.numpy().tobytes())
         return digest.hexdigest()
@@ -165,15 +164,7 @@ class QuantPlan:
                 geometry = self.shape.share(parts).geometry
                 first = part * self.shape.geometry.key_heads // parts
                 basis = None if layout.basis is None else layout.basis[:, first : first + geometry.key_heads].clone()
-                layout = build_layout(
-                    geometry,
-                    bits,
-                    impact,
-                    method=self.method,
-                    window=self.window,
-                    update_bits=self.update_bits,
-                    keeps_length=self.keeps_length,
-                )._replace(basis=basis)
+                layout = build_layout(geometry, bits, impact, **self.options)._replace(basis=basis)
             self._on_device[layer_idx, device, share] = layout.to(device)
         return self._on_device[layer_idx, device, share]
 
@@ -188,10 +179,9 @@ class QuantPlan:
     def write(self, folder: str | os.PathLike[str]) -> Path:
         """The file alone, with no card."""
         tensors = self._tensors()
-        settings = {"method": self.method, "window": str(self.window), "calibration": self._calibration}
+        settings = {name: x if isinstance(x, str) else json.dumps(x) for name, x in self.options.items()}
         with_basis = [index for index, layout in self._layouts.items() if layout.basis is not None]
-        settings |= {"update_bits": str(self.update_bits), "basis_layers": json.dumps(with_basis)}
-        settings["keeps_length"] = json.dumps(self.keeps_length)
+        settings |= {"calibration": self._calibration, "basis_layers": json.dumps(with_basis)}
         if self.profile is not None:
             tensors["profile"], settings["has_profile"] = self.profile.float().contiguous(), "true"
         return PLAN_FILE.write(
@@ -239,17 +229,17 @@ class QuantPlan:
                 raise ValueError(f"each layer's {name} must be {dtype} of shape {shape.row_shape[1:]}")
             return torch.stack(tensors)
 
+        saved = {"window", *(option.name for option in fields(PageOptions) if option.name in metadata)}
+        options = {name: json.loads(metadata[name]) for name in saved - {"method"}}
         plan = cls.build(
             shape,
             stacked("bits", torch.uint8),
             stacked("impact", torch.float32),
-            method=metadata["method"],
-            window=int(metadata["window"]),
-            update_bits=int(metadata.get("update_bits", 8)),
-            keeps_length=json.loads(metadata.get("keeps_length", "false")),
             basis=read_bases(get_tensor, metadata, shape),
             calibration=json.loads(metadata["calibration"]),
             profile=get_tensor("profile") if "has_profile" in metadata else None,
+            method=metadata["method"],
+            **options,
         )
         return plan.with_evaluation(json.loads(metadata.get("evaluation", "{}")))
 

@@ -4,8 +4,9 @@ from .backends import BACKENDS, WrongKernelError, choose_backend, fall_back, obs
 from .calls import Requests, Token
 from .gates import Gates
 from .geometry import Geometry
-from .layout import METHODS, PIVOT, STORED_WIDTHS, UPDATE_BITS, WIDTHS, Layout, build_layout
+from .layout import PIVOT, STORED_WIDTHS, WIDTHS, Layout, build_layout
 from .ops import commit, decode, pack, pack_into, prefill, unpack, verify
+from .options import METHODS, UPDATE_BITS, PageOptions
 from .reference.recurrence import normalize, round_trip
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "Gates",
     "Geometry",
     "Layout",
+    "PageOptions",
     "Requests",
     "Token",
     "WrongKernelError",

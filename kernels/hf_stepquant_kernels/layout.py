@@ -43,9 +43,11 @@ An update that has been worked out but has not reached its page, such as a draft
             └ weight   f32
 
 Offsets, positions and levels are tables of the `Layout`. They exist once, not once a request.
+
+Saved conversations and prefix stores hold raw pages. So a page is a file format, and a change to it needs a migration.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -53,6 +55,7 @@ from torch import Tensor
 from .basis import with_inverse
 from .geometry import Geometry, round_up
 from .numerics import CLIP
+from .options import PageOptions
 from .spec import GROUP, Spec, window_offsets
 
 WIDTHS = (2, 4, 6, 8)  # those that both methods take
@@ -60,9 +63,6 @@ PIVOT = 16
 STORED_WIDTHS = (PIVOT, 8, 12, 4, 6, 2, 0)
 CODE_PLANES = (8, 4, 2)
 PLANES = (PIVOT, *CODE_PLANES)
-METHODS = ("readout", "paper")
-MAX_WINDOW = 32
-UPDATE_BITS = (8, 16)
 
 # Indices into `Layout.rows`, `Layout.levels` and `Layout.heads`.
 BITS, ORDER, STORED_BITS = ROW_FIELDS = range(3)
@@ -134,14 +134,7 @@ def widths_of(method: str) -> tuple[int, ...]:
     return (*WIDTHS, PIVOT) if method == "paper" else (0, *WIDTHS, 12)
 
 
-def check_format(geometry: Geometry, bits: Tensor, impact: Tensor, method: str, window: int) -> None:
-    """Raise a ValueError unless the arguments describe a page that the kernels can address."""
-    if method not in METHODS:
-        raise ValueError(f"method must be one of {METHODS}, not {method!r}")
-    if type(window) is not int or not 1 <= window <= MAX_WINDOW:
-        raise ValueError(f"window must be a whole number from 1 to {MAX_WINDOW}, not {window!r}")
-    if method == "paper" and window != 1:
-        raise ValueError("the paper's method rounds after every token, so its window is 1")
+def _check_rows(geometry: Geometry, bits: Tensor, impact: Tensor, method: str) -> None:
     shape = (geometry.value_heads, geometry.key_dim)
     if bits.shape != shape or impact.shape != shape:
         raise ValueError(f"widths and impacts must have shape {shape}, not {(*bits.shape,)} and {(*impact.shape,)}")
@@ -168,28 +161,18 @@ def _levels(width: int, row_gate: bool, method: str) -> tuple[float, float, floa
 
 
 def build_layout(
-    geometry: Geometry,
-    bits: Tensor,
-    impact: Tensor | None = None,
-    *,
-    method: str,
-    window: int = 1,
-    update_bits: int = 8,
-    basis: Tensor | None = None,
-    keeps_length: bool = False,
+    geometry: Geometry, bits: Tensor, impact: Tensor | None = None, *, basis: Tensor | None = None, **options: Any
 ) -> Layout:
     """Derive a layer's layout from its `[Hv, K]` row widths and impacts. The tables are on the CPU.
 
-    `basis` is `T`, as `[Hk, K, K]`.
+    `basis` is `T`, as `[Hk, K, K]`, and `options` are those of `PageOptions`.
     """
     impact = torch.ones_like(bits, dtype=torch.float32) if impact is None else impact
-    check_format(geometry, bits, impact, method, window)
-    if type(update_bits) is not int or update_bits not in UPDATE_BITS:
-        raise ValueError(f"a pending update has {' or '.join(map(str, UPDATE_BITS))} bits, not {update_bits!r}")
+    page = PageOptions(**options)
+    method, window = page.method, page.window
+    _check_rows(geometry, bits, impact, method)
     if basis is not None and (geometry.row_gate or method != "readout"):
         raise ValueError("only the readout method takes a basis, and not for KDA")
-    if type(keeps_length) is not bool or (keeps_length and method != "readout"):
-        raise ValueError("keeps_length is true or false, and true only for the readout method")
     bits = bits.to("cpu", torch.int64)
 
     groups = (bits != PIVOT).any(1).long()
@@ -202,20 +185,17 @@ def build_layout(
     planes = bits.new_tensor(PLANES)
     plane_nbytes = (bits[..., None] & planes).sum(1) * geometry.bit_nbytes
     sizes = torch.cat([_scale_nbytes(geometry, window, groups)[:, None], plane_nbytes], dim=1)
-    first_head = window_offsets(geometry, window, update_bits // 8).end
+    first_head = window_offsets(geometry, page).end
     starts = first_head + sizes.flatten().cumsum(0).view_as(sizes) - sizes
     origins = starts[:, 1:] - run_starts[:, [runs_of(plane).start for plane in PLANES]] * planes * geometry.bit_nbytes
 
     spec = Spec(
         geometry,
-        method,
-        window,
         has_pivots=bool((bits == PIVOT).any()),
         has_wide_rows=bool((bits % PIVOT > 8).any()),
         has_groups=bool((groups > 1).any()),
         page_nbytes=round_up(first_head + int(sizes.sum()), 4),
-        update_nbytes=update_bits // 8,
-        keeps_length=keeps_length,
+        **options,
     )
     table = torch.zeros(PIVOT + 1, 3, dtype=torch.float32, device="cpu")
     for width in widths_of(method):

@@ -7,6 +7,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from .geometry import Geometry, round_up
+from .options import PageOptions
 
 GROUP = 32
 
@@ -31,30 +32,24 @@ class RecordOffsets(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Spec:
+class Spec(PageOptions):
     """The facts that define the format, and the sizes that follow from them.
 
     Attributes:
         has_pivots, has_wide_rows, has_groups: Whether any row is in FP16, any has a code of more than a byte, and any
             head has a row scale for every 32 columns. A kernel leaves out the code for what is absent.
-        update_nbytes: Of each value of a pending update: 1 for int8, or 2 for FP16.
-        keeps_length: Whether the readout method scales a rounded row to the true one's length. Otherwise it takes the
-            nearest multiple, which is a little shorter, so that old contents fade at every flush.
         text: The other fields as JSON, which is how they pass through an operator's schema.
     """
 
     geometry: Geometry
-    method: str
-    window: int
     has_pivots: bool
     has_wide_rows: bool
     has_groups: bool
     page_nbytes: int
-    update_nbytes: int = 1
-    keeps_length: bool = False
     text: str = dataclasses.field(default="", init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         fields = {name: value for name, value in dataclasses.asdict(self).items() if name != "text"}
         object.__setattr__(self, "text", json.dumps(fields))
 
@@ -105,7 +100,7 @@ class Spec:
 
     @functools.cached_property
     def window_offsets(self) -> WindowOffsets:
-        return window_offsets(self.geometry, self.window, self.update_nbytes)
+        return window_offsets(self.geometry, self)
 
     @functools.cached_property
     def record_offsets(self) -> RecordOffsets:
@@ -115,13 +110,13 @@ class Spec:
         return RecordOffsets(update, decay, decay + 4 * self.decays, round_up(decay + 4 * self.decays + 4, 16))
 
 
-def window_offsets(geometry: Geometry, window: int, update_nbytes: int) -> WindowOffsets:
-    heads, pending, row_gate = geometry.value_heads, window - 1, geometry.row_gate
+def window_offsets(geometry: Geometry, options: PageOptions) -> WindowOffsets:
+    heads, pending, row_gate = geometry.value_heads, options.window - 1, geometry.row_gate
     sections = (
         4 * heads,
         4 * heads * (geometry.key_dim if row_gate else 1),
         4 * heads * pending,
         2 * pending * geometry.key_dim * (heads if row_gate else geometry.key_heads),
-        update_nbytes * pending * heads * geometry.value_dim,
+        options.update_nbytes * pending * heads * geometry.value_dim,
     )
     return WindowOffsets(*accumulate(round_up(size, 16) if pending else 0 for size in sections))

@@ -78,7 +78,7 @@ def test_choices_of_uneven_size_never_pass_the_budget_and_leave_no_step_that_fit
 
 def test_updates_wait_in_fp16_only_where_the_codes_are_finer_than_int8():
     statistics = synthetic_statistics(StateShape("test", (0,), Geometry("gdn", 4, 4, 128, 128)), "readout")
-    assert [statistics.plan(bits).update_bits for bits in (4, 6, 12)] == [8, 8, 16]
+    assert [statistics.plan(bits).options["update_bits"] for bits in (4, 6, 12)] == [8, 8, 16]
 
 
 @pytest.mark.parametrize("seed", range(4))

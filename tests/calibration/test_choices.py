@@ -88,4 +88,4 @@ def test_a_row_that_calibration_never_saw_read_still_has_a_weight():
 @pytest.mark.parametrize(("family", "expected"), [("qwen3_next", [4, 5.9]), ("kimi_linear", [])])
 def test_rows_keep_their_length_only_at_the_budgets_where_that_helps_recall(family, expected):
     statistics = sq.collect_statistics(tiny_model(family), random_ids(2, 32))
-    assert [bits for bits in (3.9, 4, 5.9, 6) if statistics.plan(bits).keeps_length] == expected
+    assert [bits for bits in (3.9, 4, 5.9, 6) if statistics.plan(bits).options["keeps_length"]] == expected

@@ -67,7 +67,7 @@ def heads_are_replicated_by_tp_plan(family, method):
 
 
 class SummedGradient(torch.autograd.Function):
-    """As tensor parallelism does before a sharded projection. Calibration's gradients pass only through the rule's."""
+    """As tensor parallelism does before a sharded projection. Calibration's gradients pass only through the gate's."""
 
     forward = staticmethod(lambda _, tensor: tensor.clone())
 

@@ -112,7 +112,7 @@ def _dense_shares(first_thread: int, end_thread: int, job: Job) -> None:
 @functools.cache
 def _spec(rule: str, heads: int, key_dim: int, value_dim: int) -> Spec:
     """A spec with no rotation and no window, which the shared code for loading tokens needs."""
-    return Spec(Geometry(rule, heads, heads, key_dim, value_dim), "paper", 1, False, False, False, 0)
+    return Spec(Geometry(rule, heads, heads, key_dim, value_dim), False, False, False, 0, method="paper")
 
 
 def run(state: Tensor, token: Token, output: Tensor, rule: str) -> None:

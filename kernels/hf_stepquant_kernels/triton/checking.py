@@ -37,8 +37,7 @@ def _with_every_width(layout: Layout) -> Layout:
     allowed = {2: spec.has_groups or not by_head, 12: spec.has_wide_rows, PIVOT: spec.has_pivots}
     widths = torch.tensor([width for width in widths_of(spec.method) if allowed.get(width, True)])
     places = torch.arange(geometry.value_heads)[:, None] + torch.arange(geometry.key_dim) * (not by_head)
-    options: dict[str, Any] = {"method": spec.method, "window": spec.window, "update_bits": 8 * spec.update_nbytes}
-    mixed = build_layout(geometry, widths[places % len(widths)], keeps_length=spec.keeps_length, **options)
+    mixed = build_layout(geometry, widths[places % len(widths)], **spec.options)
     return mixed._replace(basis=None if layout.basis is None else layout.basis.cpu())
 
 
