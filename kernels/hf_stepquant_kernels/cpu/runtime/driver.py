@@ -44,14 +44,14 @@ class _Announcer(event.Listener):
 
 def _source_digest(run_shares: Any) -> str:
     package = Path(__file__).parents[2]
-    paths = sorted({*package.rglob("*.py"), Path(inspect.getfile(run_shares.py_func))})
+    paths = sorted({*package.glob("*.py"), *package.glob("cpu/**/*.py"), Path(inspect.getfile(run_shares.py_func))})
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
 def _entry(name: str, run_shares: Any, job_at: Any) -> Callable[[int, int, int], None]:
     """A function for Numba to compile and cache, which calls `run_shares`.
 
-    Numba's cache notices edits to that function's own file alone, so its name includes a digest of all the kernels'
+    Numba's cache notices edits to that function's own file alone, so its name includes a digest of the CPU kernels'
     source. It also includes Numba's version, since one version overwrites what another has cached under a name. The
     function gets its callees as globals, since Numba cannot cache a closure that holds functions.
     """
