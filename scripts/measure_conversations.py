@@ -82,7 +82,7 @@ def chat() -> None:
 
             def look_up(store: Any = store) -> None:
                 root = roots.with_arguments(roots.model_digest(store._shelf, model, [plan.digest, None]), {})
-                path = entries.Path(store._shelf, root, b"", prompt[0].tolist())
+                path = entries.PromptPrefixes(store._shelf, root, b"", prompt[0].tolist())
                 assert path.resume(store._new_cache(), model, prompt.shape[1])
 
             timing = race({"": Workload(look_up, 1)}, CPU, 9)[""]

@@ -46,8 +46,8 @@ def calibrate(
         equal_layers: Make every layer meet the budget by itself, for vLLM, which gives them all one page size.
         tensor_parallel: With `equal_layers`, each of this many processes' shares of a layer meets it too, and so do
             those of any count that divides it. By default 8, or the largest of 4, 2 and 1 that divides the key heads.
-        basis: Let "readout" hold a GDN state in a calibrated basis. It lowers the error, and costs some time a token
-            and memory that all requests share. Turn it off to serve only a few requests at once.
+        basis: Let "readout" hold a GDN or Mamba2 state in a calibrated basis. It lowers the error, and costs some time
+            a token and memory that all requests share. Turn it off to serve only a few requests at once.
         pivots: For "paper", how many heads (GDN) or key rows (KDA) stay in FP16. By default, the paper's share.
         num_samples, seq_len: How many segments of how many tokens to take from text.
         seed: Picks the segments, the sampled states and the random signs.

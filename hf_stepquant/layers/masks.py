@@ -51,7 +51,7 @@ def real_tokens(cache: Any, seen: int, inputs: Tensor, kwargs: dict[str, Any]) -
     if attention_layers(cache.layers) and is_whole:
         if mask is None or not is_real.equal(given):
             kwargs["attention_mask"] = is_real.long().to(inputs.device)
-        # A model that sees works out the positions of images from the mask itself.
+        # A vision model works out the positions of images from the mask itself.
         if kwargs.get("position_ids") is None and all(kwargs.get(f"{x}_grid_thw") is None for x in ("image", "video")):
             offsets = 0 if history.offsets is None else history.offsets.cpu()
             kwargs["position_ids"] = ((is_real.cumsum(1) - 1).clamp(min=0)[:, seen:] + offsets).to(inputs.device)

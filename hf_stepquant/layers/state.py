@@ -48,7 +48,7 @@ class PackedState(TensorLike):
     Methods that take tokens take `[B, T, ...]` tensors, and return a `[B, T, H, V]` output.
 
     Attributes:
-        keep: While tokens may yet be rolled back, how many of a call's last ones may be. Otherwise None.
+        keep: In speculative decoding, how many of a call's last tokens are drafts. Otherwise None.
         drafts: Records `[B, n, H, bytes]` of the updates of such tokens, in order. They are not in the pages.
     """
 

@@ -15,7 +15,7 @@ class History:
     """The tokens of each row, in order.
 
     Attributes:
-        offsets: `[B, 1]`, what a model that sees adds to positions after an image. None is zero.
+        offsets: `[B, 1]`, a vision model's `rope_deltas`, which it adds to positions after an image. None is zero.
         has_padding: Whether any row may have some.
         pad_id: The token that `generate` put after rows that ended early, if any has.
         has_ended: `[B]`, the rows for which the last output of `generate` ends in that token, which is yet unread.

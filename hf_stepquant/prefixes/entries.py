@@ -22,7 +22,7 @@ def _serialised(tensors: dict[str, Tensor]) -> bytes:
     return safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
 
 
-class Path:
+class PromptPrefixes:
     """The prefixes of one row of tokens. `root` is a digest of all else that a state depends on, and `suffix` ends
     the names of its namespace's entries."""
 

@@ -16,7 +16,7 @@ from ..model import patches
 from ..model.calling import cache_argument, input_device, unwrapped
 from ..model.history import UNKNOWN
 from .calls import MEDIA, TYPES, Reader, check_call
-from .entries import Path
+from .entries import PromptPrefixes
 from .roots import model_digest, namespace_suffix, with_arguments
 from .shelf import Shelf
 
@@ -64,13 +64,13 @@ class PrefixStore:
         kinds = {getattr(config, f"{kind}_token_id", None) for kind in ("image", "video")}
         return max((place + 2 for place, token in enumerate(tokens) if token in kinds), default=0)
 
-    def _read(self, cache: Any, path: Path, reader: Reader, to_the_end: bool) -> Any:
+    def _read(self, cache: Any, prefixes: PromptPrefixes, reader: Reader, to_the_end: bool) -> Any:
         """Take an empty cache through most of one prompt, or `to_the_end` through all but its last token."""
-        tokens, last = path.tokens, len(path.tokens) - 1
-        seen = path.resume(cache, unwrapped(self.model), last)
+        tokens, last = prefixes.tokens, len(prefixes.tokens) - 1
+        seen = prefixes.resume(cache, unwrapped(self.model), last)
         # The images are read together, from the start, so nothing is stored before they end.
         least = min(self._media_end(tokens), last) if reader.has_media else 1
-        wanted = {max(n, least) for n in (path.shared_length(), len(tokens) - MARGIN) if reader.has_media or n > 0}
+        wanted = {max(n, least) for n in (prefixes.shared_length(), len(tokens) - MARGIN) if reader.has_media or n > 0}
         wanted = {length for length in wanted if length <= max(len(tokens) - MARGIN, least)}
         # Before transformers 5.27, `generate` cannot read the rest of a prompt in chunks.
         chunks = range(last, least - 1, -reader.chunk_size) if reader.chunk_size else ()
@@ -78,7 +78,7 @@ class PrefixStore:
         for end in sorted(length for length in {*wanted, *chunks, *[last] * to_the_end} if seen < length <= last):
             reader.read(cache, token_ids[:, :end], is_first=not seen)
             if end in wanted:
-                path.keep(cache, end)
+                prefixes.keep(cache, end)
             seen = end
         return cache
 
@@ -87,7 +87,7 @@ class PrefixStore:
         single = cache if is_single else batching.split(cache, None, [row])[0]
         tokens = single.history.tokens(1, length := count_tokens(single))[0].tolist()
         if UNKNOWN not in tokens:
-            Path(self._shelf, root, suffix, tokens).keep(single, length)
+            PromptPrefixes(self._shelf, root, suffix, tokens).keep(single, length)
 
     def _checked_mask(self, input_ids: Tensor, kwargs: dict[str, Any]) -> Tensor:
         mask = kwargs.get("attention_mask")
@@ -116,7 +116,7 @@ class PrefixStore:
         is_batch = len(rows) > 1 or not mask.all()
         if not is_batch or min(map(len, rows)) > 1:  # A row of one token has no state to join, so all are read whole.
             caches = [
-                self._read(cache._empty_copy(), Path(self._shelf, root, suffix, tokens), reader, is_batch)
+                self._read(cache._empty_copy(), PromptPrefixes(self._shelf, root, suffix, tokens), reader, is_batch)
                 for root, tokens, reader in zip(roots, rows, readers, strict=True)
             ]
             cache = batching.concatenate(caches, mask[:, :-1])[0] if is_batch else caches[0]

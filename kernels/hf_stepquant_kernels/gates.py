@@ -14,7 +14,7 @@ class Gates(NamedTuple):
 
     Attributes:
         rate: A number for each value head, contiguous: a delta rule's `A_log`, or Mamba2's `A`.
-        bias: As many numbers as one token's decay, contiguous.
+        bias: `dt_bias`, `[Hv]` or `[Hv·K]`, contiguous.
         beta_scale: A delta rule's β is this times the sigmoid of its projection.
         skip: Mamba2's `D`, for each value head. The output gains that much of the value.
     """

@@ -76,7 +76,7 @@ def calibrate(
     bits: Annotated[float, Option(help="A ceiling on the bits a state value, 2 to 12. 4 or 6 for the paper's.")] = 6,
     method: Annotated[Method, Option(help="paper is STEPQuant as published.")] = "readout",
     window: Annotated[int | None, Option(help="Round once in this many tokens. By default, the best.")] = None,
-    basis: Annotated[bool, Option(help="Hold a GDN state in a calibrated basis: more exact, but slower.")] = True,
+    basis: Annotated[bool, Option(help="Hold GDN and Mamba2 states in a basis: more exact, but slower.")] = True,
     pivots: Annotated[int | None, Option(help="The paper's FP16 heads or rows. By default, its share.")] = None,
     output: Annotated[Path | None, Option(file_okay=False, help="A folder. By default, the model's own.")] = None,
     default: Annotated[bool | None, Option(help="Make plain generate() use the plan. By default, as it was.")] = None,

@@ -46,7 +46,7 @@ class GpuStates(States):
         self, plan: QuantPlan, frame: Frame, share: tuple[int, int], device: torch.device, most_requests: int
     ) -> None:
         super().__init__(plan, frame, share, device, most_requests)
-        # One launch serves all layers, so each takes the kernels that handle every layer's kinds of rows.
+        # One launch serves all layers, so the kernels are compiled for the union of all layers' flags.
         kinds = ("has_pivots", "has_wide_rows", "has_groups")
         needed: dict = {kind: any(getattr(layout.spec, kind) for layout in self.layouts.values()) for kind in kinds}
         for index, layout in self.layouts.items():

@@ -12,7 +12,7 @@ from hf_stepquant_kernels.selftest import relative_error
 from .. import helpers
 from ..helpers import HQQ, forward
 from .test_drafts import pytestmark as needs_drafts
-from .tiny import random_ids, seeing_model, tiny_model, with_an_image
+from .tiny import random_ids, tiny_model, vision_model, with_an_image
 
 Cache = sq.StepQuantRecurrentCache
 CLOSE = 0.03  # 8-bit codes give these models under 0.01, and a token that is skipped or read twice over 0.1.
@@ -69,7 +69,7 @@ def test_one_row_is_resumed_as_several(model, options):
 
 
 def test_the_positions_after_an_image_travel_with_their_conversation(tmp_path):
-    model, text = seeing_model(), random_ids(1, 20) % 90 + 2
+    model, text = vision_model(), random_ids(1, 20) % 90 + 2
     prompt, image = with_an_image(text[:, :10])
     first, cache = generate(model, prompt, 3, **image)
     cache.save_pretrained(tmp_path, model)
@@ -79,7 +79,7 @@ def test_the_positions_after_an_image_travel_with_their_conversation(tmp_path):
     generate(model, text, 2, cache_implementation="dynamic")  # This overwrites the offset that the model keeps.
     unbroken, _ = generate(model, prompt, 3, cache=cache)
     assert relative_error(unbroken.logits, stock.logits) < CLOSE
-    restarted = seeing_model()
+    restarted = vision_model()
     resumed, _ = generate(restarted, prompt, 3, cache=Cache.from_pretrained(tmp_path, restarted))
     assert torch.equal(resumed.logits, unbroken.logits)
 

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from hf_stepquant.conversations.fingerprint import Fingerprint
 from hf_stepquant.model.checksum import checksums
 
-from .tiny import seeing_model, tiny_model
+from .tiny import tiny_model, vision_model
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)
@@ -28,11 +28,11 @@ def test_moved_rows_and_flipped_signs_change_a_checksum():
     assert len({*checksums([weight, *others])}) == 6
 
 
-@pytest.mark.parametrize("family", ["seeing", "nemotron_h"])
+@pytest.mark.parametrize("family", ["vision", "nemotron_h"])
 def test_one_value_of_any_weight_or_buffer_counts(family):
     experts = {"layers_block_type": ["linear_attention", "moe"], "n_routed_experts": 2, "moe_intermediate_size": 8}
     model = (
-        seeing_model() if family == "seeing" else tiny_model(family, **experts, moe_shared_expert_intermediate_size=8)
+        vision_model() if family == "vision" else tiny_model(family, **experts, moe_shared_expert_intermediate_size=8)
     )
     saved = Fingerprint.of(model)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
@@ -54,7 +54,7 @@ def test_offloaded_weights_count_as_they_would_in_memory(tmp_path):
 
 
 def test_any_setting_counts_in_any_part_of_a_model():
-    model = seeing_model()
+    model = vision_model()
     model.config.text_config.output_gate_type = "sigmoid"
     for owner, name, value in (
         (model.config.text_config, "output_gate_type", "silu"),

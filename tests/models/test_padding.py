@@ -10,7 +10,7 @@ from hf_stepquant.model.calling import cache_argument
 from hf_stepquant_kernels.selftest import relative_error
 
 from ..helpers import forward, mixed_plan
-from .tiny import FAMILIES, random_ids, seeing_model, tiny_model
+from .tiny import FAMILIES, random_ids, tiny_model, vision_model
 
 Cache = sq.StepQuantRecurrentCache
 BY_POSITION = ("qwen4", "qwen4_moe", "qwen4_exp", "glm5_next", "lara_mini")
@@ -82,9 +82,9 @@ def test_a_row_of_nothing_but_padding_keeps_every_byte(planned):
     assert torch.equal(after.conv_states[0], before.conv_states[0])
 
 
-@pytest.mark.parametrize("family", ["qwen3_next", "kimi_linear", "nemotron_h", "falcon_h1", "mamba2", "seeing"])
+@pytest.mark.parametrize("family", ["qwen3_next", "kimi_linear", "nemotron_h", "falcon_h1", "mamba2", "vision"])
 def test_rows_that_ended_early_take_their_next_turn_under_any_mask(family, tmp_path):
-    model = precise(seeing_model() if family == "seeing" else tiny_model(family))
+    model = precise(vision_model() if family == "vision" else tiny_model(family))
     sequences, cache = ended_early(model)
     (turn := random_ids(3, 5) % 90 + 2)[2, :2] = 0
     both = torch.cat([sequences, turn], 1)

@@ -20,7 +20,7 @@ from hf_stepquant_kernels.selftest import relative_error
 from ..helpers import HQQ, folder_contents, mixed_plan
 from .test_conversations import FIXTURES, fixture_model
 from .test_history import CLOSE, needs_drafts
-from .tiny import FAMILIES, random_ids, seeing_model, tiny_model, with_an_image
+from .tiny import FAMILIES, random_ids, tiny_model, vision_model, with_an_image
 
 OPTIONS = {"max_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True}
 
@@ -107,7 +107,7 @@ def test_quantised_attention_resumes(qwen):
 
 
 def test_other_images_behind_equal_tokens_are_other_prefixes():
-    store, text = sq.PrefixStore(seeing_model()), random_ids(1, 60)
+    store, text = sq.PrefixStore(vision_model()), random_ids(1, 60)
     (prompt, one), (_, other) = with_an_image(text), with_an_image(text, seed=2)
     assert [ask(store, prompt, **image)[1] > 32 for image in (one, other, one, other)] == [True, True, False, False]
 
@@ -283,8 +283,8 @@ def test_a_sample_that_any_criterion_stops_is_kept_as_it_ends_and_a_padded_histo
 
 
 @pytest.mark.parametrize("options", [{"num_beams": 2}, {"num_return_sequences": 2, "do_sample": True}], ids=str)
-def test_a_model_that_sees_resumes_one_row_as_several(options):
-    store, (prompt, image) = sq.PrefixStore(seeing_model()), with_an_image(random_ids(1, 60))
+def test_a_vision_model_resumes_one_row_as_several(options):
+    store, (prompt, image) = sq.PrefixStore(vision_model()), with_an_image(random_ids(1, 60))
     ask(store, prompt, **image)
     assert len(ask(store, prompt, **image, **options)[0]) == options.get("num_return_sequences", 1)
     ask(store, joined(ask(store, prompt[:, 30:])[0], prompt[:, :3]), **options)

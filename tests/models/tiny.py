@@ -132,7 +132,7 @@ def tiny_model(family, multimodal=False, **overrides):
 IMAGE, VISION_START, VISION_END = 95, 93, 92
 
 
-def seeing_model():
+def vision_model():
     model = tiny_model("qwen3_5", multimodal=True)
     special = {"image": IMAGE, "video": 94, "vision_start": VISION_START, "vision_end": VISION_END}
     model.config.update({f"{name}_token_id": token for name, token in special.items()})

@@ -37,7 +37,7 @@ class Fit(NamedTuple):
     decay: Tensor
 
 
-class History(NamedTuple):
+class PreviousFit(NamedTuple):
     """What a flush knows beyond the state: the last fit with the decay since, and `[B, Hv, K, 1]` `change`, the sum
     of the squared lengths of each row's updates."""
 
@@ -45,7 +45,7 @@ class History(NamedTuple):
     change: Tensor
 
 
-def fit(state: Tensor, layout: Layout, history: History | None = None) -> Fit:
+def fit(state: Tensor, layout: Layout, history: PreviousFit | None = None) -> Fit:
     """Round `[B, Hv, K, V]` by the layout's method."""
     return _fit_readout(state, layout, history) if layout.spec.readout else _fit_paper(state, layout)
 
@@ -110,7 +110,7 @@ def _fit_paper(state: Tensor, layout: Layout) -> Fit:
     return Fit(codes, row_scale, c, torch.ones_like(c[..., :1]))
 
 
-def _column_scales(magnitude: Tensor, kept: Tensor, layout: Layout, history: History | None) -> Tensor:
+def _column_scales(magnitude: Tensor, kept: Tensor, layout: Layout, history: PreviousFit | None) -> Tensor:
     """Each column's mean share of a row, times the root of the head's size. `magnitude` is zero in rows not `kept`."""
     row_mean, rows = magnitude.mean(-1, keepdim=True), kept.sum(-2, keepdim=True).clamp(min=1)
     shares = magnitude * inverse(row_mean)
@@ -128,7 +128,7 @@ def _column_scales(magnitude: Tensor, kept: Tensor, layout: Layout, history: His
     return to_half(profile * (size * COLUMN_SHARE).sqrt())
 
 
-def _fit_readout(state: Tensor, layout: Layout, history: History | None) -> Fit:
+def _fit_readout(state: Tensor, layout: Layout, history: PreviousFit | None) -> Fit:
     kept, spacing = layout.rows[:, BITS, :, None] > 0, layout.levels[:, SPACING, :, None]
     state = torch.where(kept, state, 0)
     magnitude = state.abs()

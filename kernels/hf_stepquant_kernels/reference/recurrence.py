@@ -7,7 +7,7 @@ from ..calls import Token
 from ..layout import Layout
 from ..numerics import NORM_EPS
 from ..spec import GROUP, Spec
-from .fit import Fit, History, fit, inverse, reconstruct
+from .fit import Fit, PreviousFit, fit, inverse, reconstruct
 from .page import Update, Window, read_fit, window_of, write_fit
 
 
@@ -99,7 +99,7 @@ def _flush(pages: Tensor, update: Update, layout: Layout) -> None:
     for key, row in (*_pending(pages, spec), newest):
         state += key * row
         change += key.square() * row.square().sum(-1, keepdim=True)
-    write_fit(pages, fit(state, layout, History(previous, change)), layout)
+    write_fit(pages, fit(state, layout, PreviousFit(previous, change)), layout)
 
 
 def _put(section: Tensor, where: Tensor, values: Tensor) -> None:

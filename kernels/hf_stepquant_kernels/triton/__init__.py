@@ -19,7 +19,7 @@ __all__ = ["commit", "decode", "obstacle", "pack", "prefill", "prepare", "unpack
 def prepare(
     pool: Pool, token: Token, unit_keys: bool, output: Tensor, gates: Gates | None = None, drafted: int = 0
 ) -> Reading:
-    """Ready tokens for `Backlog.step`, or with `drafted` for `draft` of that many."""
+    """Build the arguments of `Backlog.step`, or of `draft` if `drafted`, the number of drafts, is given."""
     inputs, call = inputs_of(pool, token, output, unit_keys, gates)
     variant = named(Variant, (format_for(pool), call, has_few_heads(pool)))
     if drafted:

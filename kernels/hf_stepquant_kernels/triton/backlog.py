@@ -10,7 +10,7 @@ from .page import Tables
 from .reading.basis import change_keys
 from .reading.inputs import Inputs
 from .requests import Maybe, Pages, Shares, indices, pages_of, shares_of, tables_of
-from .runtime.constants import Call, Format
+from .runtime.constants import Format, StepConstants
 from .step import draft_kernel, step_kernel
 from .tickets import TICKET_NBYTES, append_kernel, flush_kernel, ticket_kernel
 
@@ -23,7 +23,7 @@ class Variant(NamedTuple):
     """All that decides which compiled kernels a step runs."""
 
     constants: Format
-    call: Call
+    call: StepConstants
     has_few_heads: bool
 
 
@@ -36,7 +36,7 @@ class Reading(NamedTuple):
     shares: Shares
     inputs: Inputs
     constants: Format
-    call: Call
+    call: StepConstants
     warps: int
 
 
@@ -63,9 +63,9 @@ def draft(reading: Reading, longest: int, records: Tensor | int) -> None:
 
 
 class Backlog:
-    """Tickets for up to `capacity` pages, of any layers that have the same constants.
+    """A queue of flushes for up to `capacity` pages, of any layers with the same constants. A ticket is one entry.
 
-    A page that has a ticket lacks its newest updates. Nothing may read or copy it until the backlog is worked off.
+    A page that has a ticket lacks its newest updates. Nothing may read or copy it until its flush has run.
     """
 
     def __init__(self, constants: Format, capacity: int, device: torch.device) -> None:
@@ -102,13 +102,13 @@ class Backlog:
             append_kernel(self.device, self.size * self.constants.H, 1, self.tickets, self.constants)
 
     def flush(self) -> None:
-        """Work off the tickets that `step` wrote."""
+        """Run the flushes that `step` queued."""
         if self.size:
             self._flush()
         self.size = 0
 
     def commit(self, longest: int) -> None:
-        """Work off tickets of up to `longest` records each."""
+        """Run the queued commits, of up to `longest` records each."""
         if self.size:
             self._append()
             for left in range(longest, 0, -self.constants.MAX_PENDING - 1):

@@ -23,7 +23,7 @@ from ..selftest import relative_error
 from .backlog import Backlog, Variant, commit_records, draft, reading_of
 from .dense import through_dense
 from .reading.inputs import inputs_of
-from .runtime.constants import Call, Format
+from .runtime.constants import Format, StepConstants
 from .runtime.launching import CompileError
 
 # For each check that has run: what it found wrong, or None.
@@ -108,7 +108,7 @@ def _check_commit(trial: _Trial, constants: Format) -> None:
     trial.compare_pages("a state after drafts", pool.pages, trial.page)
 
 
-def _tokens_like(trial: _Trial, call: Call, count: int) -> tuple[Token, Gates | None, Tensor, Token]:
+def _tokens_like(trial: _Trial, call: StepConstants, count: int) -> tuple[Token, Gates | None, Tensor, Token]:
     """A token, gates and an output on the device, and the same token for the reference."""
     token = Token(*map(trial.moved, trial.token(count, call.SHARERS), call.DTYPES))
     output = trial.moved(torch.zeros(token.value.shape), call.DTYPES[5])

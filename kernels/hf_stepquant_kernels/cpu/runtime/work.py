@@ -28,7 +28,7 @@ class Work(NamedTuple):
         readers, reads: The decayed key and query, and their products with the state.
         factors: What the codes of each row are multiplied by, for each reader.
         key, decay, update: The token's.
-        record: Room for a record that nobody has asked for.
+        record: A scratch record for decoding.
         column_scale, row_scale, carried: The head's scales, and the decay that the row scales include.
         keys, updates: The window's, and after them the token's.
         row_factor, column_factor: What `rebuild_row` leaves out of each row, and what it multiplies the levels by.

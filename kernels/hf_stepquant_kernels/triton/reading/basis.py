@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..runtime.constants import Call, Format
+from ..runtime.constants import Format, StepConstants
 from ..runtime.launching import Kernel
 from ..tiles import TINY, aligned_pointer, load_floats
 from .inputs import Inputs, Operand, changed_at, vector_at
@@ -58,7 +58,7 @@ def basis_kernel(
     tl.store(p_results, b_changed, mask=(i_token < tokens) & (i_column < F.K))
 
 
-def change_keys(inputs: Inputs, basis: Tensor, is_few: bool, constants: Format, call: Call) -> None:
+def change_keys(inputs: Inputs, basis: Tensor, is_few: bool, constants: Format, call: StepConstants) -> None:
     """Few requests get small programs, which end soon, and many get large ones, which share more of their work."""
     tokens, key_heads, _, key_dim = inputs.changed.shape
     block, strip = (16, 32) if is_few else (32, min(constants.BK, 64 * 128 // constants.BK))

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...calls import Pool, Token, named
 from ...gates import Gates
 from ..page import load_decay
-from ..runtime.constants import Call, call_of
+from ..runtime.constants import StepConstants, call_of
 from ..tiles import aligned_pointer, load_vector
 
 
@@ -57,7 +57,9 @@ def _facts_of(token: Token, heads: int) -> tuple[Any, ...]:
     return strides, tuple(x.dtype for x in token), heads // token.key.shape[1], functools.reduce(int.__or__, spread)
 
 
-def inputs_of(pool: Pool, token: Token, output: Tensor, unit_keys: bool, gates: Gates | None) -> tuple[Inputs, Call]:
+def inputs_of(
+    pool: Pool, token: Token, output: Tensor, unit_keys: bool, gates: Gates | None
+) -> tuple[Inputs, StepConstants]:
     layout, geometry, (query, key, value, log_decay, beta) = pool.layout, pool.layout.spec.geometry, token
     if (facts := pool.notes.get("triton")) is None:
         facts = pool.notes["triton"] = _facts_of(token, geometry.value_heads)

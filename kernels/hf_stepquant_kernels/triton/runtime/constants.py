@@ -60,7 +60,7 @@ class Format:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Call:
+class StepConstants:
     """What a step's inputs are like. Kernels take it as the constant `C`.
 
     Attributes:
@@ -81,7 +81,7 @@ class Call:
     BETA_SCALE: float = 1.0
 
 
-call_of, _format = functools.cache(Call), functools.cache(Format)
+call_of, _format = functools.cache(StepConstants), functools.cache(Format)
 
 
 @functools.cache
