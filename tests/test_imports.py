@@ -17,7 +17,7 @@ ORDER = [
     ["hf_stepquant.cache"],
     ["hf_stepquant.hooks"],
     ["hf_stepquant.prefixes"],
-    ["hf_stepquant", "hf_stepquant.seam"],
+    ["hf_stepquant"],
     ["hf_stepquant_engine"],
     ["hf_stepquant.inspection", "hf_stepquant_vllm", "hf_stepquant_sglang"],
     ["hf_stepquant.evaluation", "hf_stepquant.benchmark"],

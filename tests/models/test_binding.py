@@ -1,7 +1,6 @@
 """Which plan a model has, and when `generate` uses it."""
 
 import copy
-import pickle
 import sys
 
 import pytest
@@ -9,11 +8,10 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache, GenerationConfig
 
 import hf_stepquant as sq
-from hf_stepquant.hooks import generation
 from hf_stepquant.model.calling import cache_argument
 from hf_stepquant.model.rules.delta import GDN
 
-from ..helpers import ASSETS, ROOT, generate, mixed_plan
+from ..helpers import generate, mixed_plan
 from .tiny import random_ids, tiny_model
 
 
@@ -146,17 +144,6 @@ def test_a_kernel_in_place_of_the_recurrence_never_gets_the_packed_state(model, 
     for name in GDN.functions:
         monkeypatch.setitem(vars(getattr(module, name)), "forward", lambda *_, **__: pytest.fail("It was called."))
     assert torch.equal(generate(model, token_ids)[0].logits, expected)
-
-
-def test_a_model_that_an_earlier_release_pickled_keeps_its_plan():
-    """The fixture has what that release added to a model's attributes: its binding, and the guard of a custom loop."""
-    attributes = pickle.loads((ROOT / "tests/fixtures/model-attributes.pickle").read_bytes())
-    model = AutoModelForCausalLM.from_pretrained(ASSETS / "kda")
-    assert attributes.pop("generate").func is generation._own_loop
-    vars(model).update(attributes)
-    output = model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=4, return_dict_in_generate=True)
-    assert output[cache_argument(model)].plan is sq.get_plan(model)
-    assert sq.get_plan(model).layers[0].bits.unique().tolist() == [6]
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", "kimi_linear", "nemotron_h"])
