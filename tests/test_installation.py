@@ -39,6 +39,7 @@ def test_a_wheel_and_git_install_the_same_package_and_it_runs_the_demo(source, t
     run_python("-m", "pip", "install", *offline, "--target", tmp_path / "from-git", f"git+{source.as_uri()}")
     run_python("-m", "pip", "wheel", *offline, "--wheel-dir", tmp_path, source)
     run_python("-m", "pip", "install", *offline, "--target", site, *tmp_path.glob("*.whl"))
+    assert next(tmp_path.glob("*.whl")).stat().st_size < 15e6
     shutil.rmtree(source, ignore_errors=True)
     assert contents(site) == contents(tmp_path / "from-git") != {}
     assert not (site / "kernels").exists()
