@@ -41,19 +41,12 @@ def calibrate_plans(model: Any) -> dict[str, sq.QuantPlan]:
 
 def generate(model: Any, tokenizer: Any, **options: Any) -> tuple[dict[str, Any], Any]:
     """Sampled text and its speed, and the cache that produced it."""
-    model.generate(**tokenizer(PROMPT, return_tensors="pt").to(model.device), max_new_tokens=2, **options)  # Compiles.
-    torch.manual_seed(0)
-    start = time.perf_counter()
-    output = model.generate(
-        **tokenizer(PROMPT, return_tensors="pt").to(model.device),
-        min_new_tokens=NEW_TOKENS,
-        max_new_tokens=NEW_TOKENS,
-        do_sample=True,
-        temperature=0.7,
-        top_k=20,
-        return_dict_in_generate=True,
-        **options,
-    )
+    options |= {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "return_dict_in_generate": True}
+    options |= {"do_sample": True, "temperature": 0.7, "top_k": 20}
+    for _ in range(2):  # The first round compiles and warms up all that the second runs.
+        torch.manual_seed(0)
+        start = time.perf_counter()
+        output = model.generate(**tokenizer(PROMPT, return_tensors="pt").to(model.device), **options)
     speed = NEW_TOKENS / (time.perf_counter() - start)
     return {"tokens_per_second": speed, "text": tokenizer.decode(output.sequences[0])}, output[cache_argument(model)]
 
