@@ -62,4 +62,4 @@ def hub(monkeypatch, tmp_path):
 @pytest.fixture(scope="session", autouse=True)
 def quicker_interpreter():
     if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
-        importlib.import_module("quick_interpreter").speed_up()
+        importlib.import_module("gpu_checks.interpreter").speed_up()

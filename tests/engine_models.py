@@ -59,7 +59,7 @@ def as_published_kimi(config, weights):
 
 def write_model(folder, family, **options):
     """With a plan of those options. Returns the statistics that it came from."""
-    from export_demo_model import export
+    from demo_models.export import export
 
     if family.startswith("qwen"):
         export(folder, family)

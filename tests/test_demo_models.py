@@ -108,7 +108,7 @@ def test_prompt_lookup_with_10_drafts_holds_under_2_copies_of_the_state(demo):
 
 
 def test_mamba2_heads_that_outlast_a_sample_get_wide_rows():
-    """Without them, KL grows thirteenfold over 32,000 tokens. `scripts/measure_drift.py` measures that."""
+    """Without them, KL grows thirteenfold over 32,000 tokens. `scripts/measure/drift.py` measures that."""
     model = AutoModelForCausalLM.from_pretrained(ASSETS / "mamba2")
     for layer in model.model.layers:
         # transformers 5.17 puts a floor under a prompt's time steps, which makes the slowest heads forget sooner.

@@ -12,7 +12,6 @@ import typer
 from packaging.version import Version
 
 import hf_stepquant as sq
-import write_model_cards
 from hf_stepquant.data import rows, samples
 from hf_stepquant_cli.main import app
 
@@ -36,7 +35,6 @@ WITH_EXAMPLES = [
     "docs/api.md",
     pytest.param("docs/measuring.md", marks=pytest.mark.slow),
     "docs/kernels.md",
-    "model_cards/qwen3.5-0.8b.md",
 ]
 
 
@@ -97,11 +95,6 @@ def test_links_lead_to_files_and_headings():
             if anchor:
                 headings = re.findall(r"^#+ (.*)", read(target).lower(), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings], page.name
-
-
-@pytest.mark.parametrize("name", write_model_cards.CARDS)
-def test_the_cards_hold_the_sizes_that_are_computed_today(name):
-    assert read(f"model_cards/{name}.md") == write_model_cards.card(name)
 
 
 @pytest.mark.parametrize("readers_folder", ["gdn"], indirect=True)

@@ -13,7 +13,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_stepquant as sq
 import hf_stepquant_kernels as kernels
-import quick_interpreter
 from hf_stepquant.benchmark import SHAPES, hardware, measure_model, measure_update
 from hf_stepquant.benchmark.models import random_model
 from hf_stepquant.benchmark.timing import graphed, race
@@ -35,6 +34,7 @@ from hf_stepquant_kernels.selftest import (
 )
 from hf_stepquant_kernels.triton import backlog
 
+from .interpreter import speed_up
 from .layers import measure_layers
 from .pool import check_drafts, check_pool
 
@@ -243,7 +243,7 @@ if __name__ == "__main__":
     if not SMALL and not torch.cuda.is_available():
         sys.exit("There is no CUDA device here. --interpret tries the checks' logic without one.")
     if SMALL:
-        quick_interpreter.speed_up()
+        speed_up()
     torch.manual_seed(0)
     torch.set_num_threads(1 if SMALL else 2)
     with open(sys.argv[2], "w") as file:

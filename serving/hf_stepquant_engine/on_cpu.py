@@ -29,7 +29,7 @@ class CpuStates(States):
                 kernels.commit(self.frame.pages(frames), records, layout, self.backend, requests, counts)
 
     def _settle(self, frames: Tensor, group: Group) -> Tensor:
-        """Realign the frames that the engine shifted as it copied them, write this step's markers, and count the records to commit."""
+        """Realign frames that the engine's copies shifted, write this step's markers, and count records to commit."""
         (_, starts, fresh, padding), slots, markers = group.requests, group.slots.long(), self.frame.markers(frames)
         is_real = slots != padding
         shifts, pending = (markers[slots, 0] * (is_real if fresh is None else is_real & ~fresh)[:, None]).unbind(1)

@@ -1,4 +1,4 @@
-"""A short, seeded form of `scripts/measure_stability.py`."""
+"""Rounding errors do not build up over long, hostile sequences."""
 
 import math
 
@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import hf_stepquant_kernels as kernels
-from measure_stability import CASES, DIM, layouts_for, relative_errors
+
+from .hostile_sequences import CASES, DIM, layouts_for, relative_errors
 
 pytestmark = pytest.mark.slow
 

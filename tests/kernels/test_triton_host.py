@@ -8,9 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from machine_code import blocks_of
 
 import hf_stepquant_kernels as kernels
-from machine_code import blocks_of
 
 from ..helpers import ROOT, run_python
 
@@ -22,7 +22,7 @@ REAL = ["qwen3.8-27b", "kimi-linear-48b"]
 def compile_cases(architectures, geometries, methods=kernels.METHODS, *options):
     arguments = ["--architectures", *architectures, "--geometries", *geometries, "--methods", *methods, *options]
     environment = {**os.environ, "TRITON_INTERPRET": "0"}
-    report = run_python(ROOT / "scripts" / "compile_triton.py", "--json", *arguments, env=environment).stdout
+    report = run_python("-m", "tests.costs.compile_triton", "--json", *arguments, cwd=ROOT, env=environment).stdout
     cases = [json.loads(line) for line in report.splitlines()]
     assert [(case["target"], case["geometry"], case["method"]) for case in cases] == [
         (target, geometry, method) for target in architectures for geometry in geometries for method in methods

@@ -22,8 +22,9 @@ from hf_stepquant import QuantPlan
 from hf_stepquant.benchmark import SHAPES
 from hf_stepquant.calibration.synthetic import synthetic_statistics
 from hf_stepquant_kernels.selftest import make_state, make_token
-from tests.ptx import Report, on_ptx
-from tests.serving.cuda_layers import HIDDEN, Layers, configured
+
+from ..ptx import Report, on_ptx
+from ..serving.cuda_layers import HIDDEN, Layers, configured
 
 
 class TorchLaunches(TorchDispatchMode):

@@ -22,7 +22,7 @@ from hf_stepquant.inspection import estimate_plan
 from hf_stepquant.model.calling import cache_argument
 from hf_stepquant.prefixes import entries, roots
 
-ASSETS, CPU = Path(__file__).parent / "hf_stepquant_cli" / "demo_assets", torch.device("cpu")
+ASSETS, CPU = Path(__file__).parents[1] / "hf_stepquant_cli" / "demo_assets", torch.device("cpu")
 # As in Qwen's template, a prompt ends by opening a thought, and earlier turns are rendered without theirs.
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content.split('</think>')[-1] }}<|im_end|>\n{% endfor %}"

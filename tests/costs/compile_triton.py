@@ -11,7 +11,6 @@ import json
 import math
 import re
 import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,8 +19,6 @@ from typing import Any
 import torch
 import triton
 from torch import Tensor
-
-sys.path.append(str(Path(__file__).parent.parent))  # for the driver in tests/
 
 import hf_stepquant_kernels as kernels
 from hf_stepquant.benchmark import SHAPES
@@ -37,8 +34,9 @@ from hf_stepquant_kernels.triton.backlog import Backlog, draft
 from hf_stepquant_kernels.triton.reading.products import READ_ROWS
 from hf_stepquant_kernels.triton.requests import format_for
 from hf_stepquant_kernels.triton.runtime.constants import format_of
-from machine_code import Block, blocks_of
-from tests.ptx import only_compiling
+
+from ..ptx import only_compiling
+from .machine_code import Block, blocks_of
 
 REAL = {**SHAPES, "olmo-hybrid": StateShape("olmo_hybrid", (0,), Geometry("gdn", 30, 30, 96, 192))}
 LARGE_BATCH = 1024

@@ -1,10 +1,9 @@
-"""Run the default method's kernels through long, hostile sequences, and print their error against an FP32 state.
+"""Long, hostile sequences, and the default method's error on them against an FP32 state.
 
 Each case is one request of a batch, with one head of 128×128. Unless a case says otherwise, q, k and v are standard
 normal, β is uniform on [0, 1], the log decay is uniform on [-0.02, 0], and the state starts standard normal.
 """
 
-import argparse
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -94,25 +93,3 @@ def relative_errors(
         if step % (steps // samples) == 0:
             history.append(errors())
     return torch.stack(history, dim=-1)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--steps", type=int, default=65536)
-    parser.add_argument("--bits", type=float, nargs="+", default=[3, 4, 6])
-    parser.add_argument("--backend", default="cpu")
-    args = parser.parse_args()
-    torch.set_flush_denormal(True)  # Only for speed: states that decay to nothing pass through the denormals.
-    errors = torch.cat(
-        [relative_errors(layouts_for(rule, args.bits), args.steps, args.backend) for rule in ("gdn", "kda")]
-    )
-    print("Relative error: first packing / mean of the second quarter / mean of the last quarter\n")
-    print("| Case | " + " | ".join(f"{rule} {bits:g} bits" for rule in ("GDN", "KDA") for bits in args.bits) + " |")
-    print("|---" * (1 + len(errors)) + "|")
-    for name, rows in zip(CASES, errors.unbind(1), strict=True):
-        cells = (f"{row[0]:.2g} / {row[17:33].mean():.2g} / {row[49:].mean():.2g}" for row in rows)
-        print(f"| {name} | " + " | ".join(cells) + " |")
-
-
-if __name__ == "__main__":
-    main()

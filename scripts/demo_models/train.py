@@ -1,7 +1,7 @@
 """Train one of the three demo models on the Python manual, on one CPU core.
 
     apt-get install python3.11-doc
-    python scripts/train_demo_model.py gdn /usr/share/doc/python3.11/html/_sources OUTPUT
+    python scripts/demo_models/train.py gdn /usr/share/doc/python3.11/html/_sources OUTPUT
 
 Writes the model to OUTPUT/gdn (or kda, or mamba2), and the demo's calibration and held-out text to OUTPUT.
 """
@@ -194,7 +194,7 @@ def train(model: torch.nn.Module, tokens: torch.Tensor, steps: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("gate", choices=FAMILIES)
+    parser.add_argument("rule", choices=FAMILIES)
     parser.add_argument("sources", type=Path, help="folder of the manual's *.rst.txt files")
     parser.add_argument("output", type=Path)
     parser.add_argument("--steps", type=int, default=2000)
@@ -211,14 +211,14 @@ def main() -> None:
     tokens = torch.tensor([token for ids in tokenizer(pages).input_ids for token in [*ids, tokenizer.eos_token_id]])
     print(f"{len(tokens):,} training tokens")
 
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHARED | FAMILIES[args.gate]))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHARED | FAMILIES[args.rule]))
     spread_gates(model)
-    scan = chunked_scan if args.gate == "mamba2" else chunked_delta_rule
+    scan = chunked_scan if args.rule == "mamba2" else chunked_delta_rule
     with mock.patch.object(sys.modules[type(model).__module__], RULES[model.config.model_type].functions[1], scan):
         train(model, tokens, args.steps)
 
-    model.save_pretrained(args.output / args.gate)
-    tokenizer.save_pretrained(args.output / args.gate)
+    model.save_pretrained(args.output / args.rule)
+    tokenizer.save_pretrained(args.output / args.rule)
     for file, names in {"calibration.txt": CALIBRATION, "heldout.txt": HELD_OUT}.items():
         (args.output / file).write_text("".join(manual[name][:24_000] for name in names), "utf-8")
 

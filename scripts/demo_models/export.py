@@ -1,6 +1,6 @@
 """Write the bundled Qwen3-Next as a model that vLLM and SGLang can load. It computes the same function.
 
-    python scripts/export_demo_model.py OUTPUT [--family qwen3_next]
+    python scripts/demo_models/export.py OUTPUT [--family qwen3_next]
 
 The engines' Qwen3-Next needs experts and an output matrix of its own, and the bundled model has neither.
 """
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-DEMO = Path(__file__).parent / "hf_stepquant_cli" / "demo_assets" / "gdn"
+DEMO = Path(__file__).parents[1] / "hf_stepquant_cli" / "demo_assets" / "gdn"
 
 
 def as_qwen3_5(config: Any, weights: dict[str, Tensor]) -> Any:

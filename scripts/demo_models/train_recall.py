@@ -1,4 +1,4 @@
-"""Train the model that recalls through its state alone, on one CPU core:  python scripts/train_recall_model.py OUTPUT
+"""Train the model that recalls through its state alone, on one CPU core. Its model card has the command.
 
 It has one Gated DeltaNet head of 128×128, and learns the probes of `hf-stepquant eval --recall`. transformers' caches
 need an attention layer to count tokens, so one follows, with all its weights zero.
@@ -17,8 +17,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from tqdm import trange
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from demo_models.train import chunked_delta_rule
 from hf_stepquant.evaluation.probes import MOST_WORDS, make_probes, word_ids
-from train_demo_model import chunked_delta_rule
 
 LENGTH = 4096
 SIZES: dict[str, Any] = {

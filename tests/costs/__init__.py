@@ -1,0 +1,1 @@
+"""Counting what the GPU kernels cost, on the tests' stand-ins for a GPU."""
