@@ -35,6 +35,24 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(params=["qwen3_next", "kimi_linear", "nemotron_h"])
+def model(request):
+    from .tiny import tiny_model  # Imported late, since an engine's platform must come first.
+
+    return tiny_model(request.param)
+
+
+@pytest.fixture(params=["readout", "paper"])
+def planned(model, request):
+    """Every rule with both methods. The readout plan has a window of 3."""
+    from hf_stepquant import attach
+
+    from .helpers import mixed_plan
+
+    attach(model, mixed_plan(model, request.param))
+    return model
+
+
 @pytest.fixture
 def unused_port():
     with socket.create_server(("127.0.0.1", 0)) as server:

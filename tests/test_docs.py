@@ -15,9 +15,9 @@ import hf_stepquant as sq
 from hf_stepquant.data import rows, samples
 from hf_stepquant_cli.main import app
 
+from .cli.test_commands import invoke
 from .helpers import ASSETS, ROOT
 from .hub_server import TOKEN
-from .test_cli import invoke
 
 MODEL = "Qwen/Qwen3.5-0.8B"
 CACHE_ARGUMENT = "cache" if Version(transformers.__version__) >= Version("5.24") else "past_key_values"

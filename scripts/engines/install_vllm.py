@@ -1,7 +1,7 @@
 """Install one release of vLLM into the running environment, with no CUDA package, for the tests only.
 
 This takes the Python of the makers' wheel as it is. The wheel's compiled operators need a GPU, and are left out:
-`tests/serving/platform` runs the engine without them.
+`tests/serving/vllm/platform` runs the engine without them.
 """
 
 import re

@@ -15,7 +15,7 @@ from hf_stepquant.calibration.passes.sensitivity import head_sensitivity
 from hf_stepquant.model.families import state_shape
 from hf_stepquant_kernels.selftest import random_basis, relative_error
 
-from ..models.tiny import random_ids, tiny_model
+from ..tiny import random_ids, tiny_model
 
 
 def sensitivity_of(model):

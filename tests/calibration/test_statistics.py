@@ -18,7 +18,7 @@ from hf_stepquant.model.rules import reoriented
 from hf_stepquant_kernels import PIVOT, build_layout, normalize, round_trip
 
 from ..helpers import forward
-from ..models.tiny import random_ids, tiny_model
+from ..tiny import random_ids, tiny_model
 
 both_methods = pytest.mark.parametrize("method", ["readout", "paper"])
 

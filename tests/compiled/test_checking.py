@@ -13,8 +13,8 @@ import hf_stepquant_kernels as kernels
 from hf_stepquant_kernels.selftest import make_state, make_token
 
 from ..helpers import ASSETS, generate
-from ..models.tiny import random_ids, tiny_model
 from ..ptx import driver
+from ..tiny import random_ids, tiny_model
 from .test_operations import FORMATS, formats, layout_of
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the faults are planted in the PTX machine")

@@ -5,7 +5,7 @@ import pytest
 from hf_stepquant_engine import on_gpu
 from hf_stepquant_kernels import Geometry
 
-from ..engine.scenarios import decode_out_of_step, draft_and_copy
+from ..serving.engine.scenarios import decode_out_of_step, draft_and_copy
 
 GDN, KDA, MAMBA2 = Geometry("gdn", 2, 1, 128, 128), Geometry("kda", 1, 1, 32, 32), Geometry("mamba2", 2, 1, 64, 80)
 

@@ -24,7 +24,7 @@ from hf_stepquant.calibration.synthetic import synthetic_statistics
 from hf_stepquant_kernels.selftest import make_state, make_token
 
 from ..ptx import Report, on_ptx
-from ..serving.cuda_layers import HIDDEN, Layers, configured
+from ..serving.vllm.cuda_layers import HIDDEN, Layers, configured
 
 
 class TorchLaunches(TorchDispatchMode):

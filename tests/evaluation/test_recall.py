@@ -10,8 +10,8 @@ from hf_stepquant.evaluation import evaluate_recall
 from hf_stepquant.evaluation.contenders import FP32, packed
 from hf_stepquant.evaluation.probes import make_probes, word_ids
 
+from ..cli.test_commands import invoke
 from ..helpers import ASSETS
-from ..test_cli import invoke
 
 FOLDER = ASSETS / "recall"
 

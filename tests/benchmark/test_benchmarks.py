@@ -1,0 +1,84 @@
+"""The benchmarks' logic, at sizes where their times mean nothing."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from gpu_checks.__main__ import PARTS
+from hf_stepquant.benchmark import measure_model
+from hf_stepquant.benchmark.models import random_model
+from hf_stepquant_cli.main import app
+
+from ..helpers import ROOT
+
+QUICK = ["bench", "--device", "cpu", "--no-model", "--batch", "1", "--state-mib", "1", "--rounds", "2"]
+# The first four only call checks that tests/compiled runs on compiled code. The last two run through the script.
+TESTED_ELSEWHERE = {"kernels_bf16", "kernels_fp16", "kernels_odd", "pool", "side_stream", "sweep"}
+
+
+def test_bench_reports_every_contender_for_both_rules():
+    report = json.loads(
+        CliRunner().invoke(app, [*QUICK, "--batch", str(2**30), "--json"], catch_exceptions=False).stdout
+    )
+    assert report["hardware"]["device"]
+    assert list(report["update"]) == ["qwen3.8-27b", "kimi-linear-48b"]
+    for (row,) in report["update"].values():  # The batch that cannot fit is left out.
+        times = row["microseconds"]
+        assert (
+            set(times) == set(row["spread"]) == {"transformers", "fused FP32", "fused BF16", "copy", "readout", "paper"}
+        )
+        assert row["speedup"]["paper"]["fused FP32"] == pytest.approx(times["fused FP32"] / times["paper"])
+
+
+def test_bench_prints_tables_and_names_a_mistake():
+    assert "µs a head" in CliRunner().invoke(app, [*QUICK, "--geometry", "qwen3.5-0.8b"]).stdout
+    result = CliRunner().invoke(app, [*QUICK, "--geometry", "llama"])
+    assert result.exit_code == 1
+    assert "no geometry 'llama'" in result.output
+
+
+def test_peak_memory_counts_the_state():
+    model = random_model(torch.device("cpu"), torch.float32, vocab_size=64, num_hidden_layers=4, intermediate_size=8)
+    prefill, decoding = measure_model(model, [4], prefill_length=8, rounds=2)
+    dense_nbytes = 4 * 3 * 16 * 128 * 128 * 4
+    assert prefill["phase"] == "prefill"
+    assert (
+        dense_nbytes * 6 / 32 < decoding["peak_nbytes"]["stepquant"] < dense_nbytes < decoding["peak_nbytes"]["stock"]
+    )
+
+
+def gpu_check(folder, *arguments):
+    command = [ROOT / "scripts" / "gpu_check", folder, *arguments]
+    status = subprocess.run(command, env={**os.environ, "PYTHON": sys.executable}).returncode
+    return status, json.loads((folder / "gpu_check.json").read_text())["parts"]
+
+
+@pytest.mark.slow
+def test_the_gpu_check_runs_its_parts_and_reports_them(tmp_path):
+    status, parts = gpu_check(tmp_path, "--interpret", "--parts", "side_stream", "sweep")
+    assert (status, parts["side_stream"]["status"], parts["sweep"]["status"]) == (0, "skipped", "passed")
+    assert parts["sweep"]["results"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="on a GPU, run scripts/gpu_check")
+@pytest.mark.parametrize("part", [part for part in PARTS if part not in TESTED_ELSEWHERE])
+def test_each_other_part_of_the_gpu_check_passes_in_the_interpreter(part):
+    pytest.importorskip("triton")
+    from gpu_checks import parts
+
+    assert [json.dumps(result) for result in parts.PARTS[part]()]
+
+
+@pytest.mark.slow
+def test_a_failed_part_of_the_gpu_check_does_not_stop_the_next(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    status, parts = gpu_check(tmp_path, "--parts", "races", "sweep")
+    assert status == 1
+    assert [part["status"] for part in parts.values()] == ["failed", "failed"]
+    assert "no CUDA device" in parts["sweep"]["log"]

@@ -1,0 +1,122 @@
+import os
+import subprocess
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+import pytest
+import sglang.srt.server_args
+from measure_sglang import capacity, write_model
+
+import hf_stepquant_sglang as plugin
+from hf_stepquant.calibration.synthetic import synthetic_statistics
+from hf_stepquant_sglang import startup
+
+from ...cli.test_commands import report
+from ...helpers import QWEN_27B, run_python, undeclared_overrides
+from .engines import DRAFTS, Stopped, engine
+
+REFUSED = {
+    **dict.fromkeys(
+        [
+            "enable_hierarchical_cache",
+            "enable_lmcache",
+            "enable_flexkv",
+            "enable_unified_cache_external_linker",
+            "enable_pd_role_switch",
+            "enable_unified_memory",
+            "enable_page_major_kv_layout",
+            "enable_int8_mamba_checkpoint",
+            "enable_linear_replayssm",
+            "enable_linear_replayssm_spec",
+            "enable_mis",
+            "enable_nvidia_megakernel",
+            "enable_two_batch_overlap",
+            "enable_prefill_cp",
+            "enable_torch_compile",
+            "speculative_adaptive",
+            "enable_mixed_chunk",
+        ],
+        True,
+    ),
+    "disaggregation_mode": "decode",
+    "pp_size": 2,
+    "attn_cp_size": 2,
+    "speculative_algorithm": "STANDALONE",
+    "linear_attn_backend": "flashinfer",
+    "linear_attn_verify_backend": "flashinfer",
+}
+
+
+def test_without_the_variable_nothing_more_is_imported():
+    code = "import sys, hf_stepquant_sglang as p; p.register(); print([x for x in sys.modules if 'stepquant' in x])"
+    assert run_python("-c", code).stdout.strip().endswith("'hf_stepquant_sglang']")
+    assert "'hf_stepquant'" not in run_python("-c", code).stdout
+
+
+@pytest.mark.parametrize(("name", "value"), REFUSED.items())
+def test_an_option_that_cannot_be_served_is_named(name, value):
+    defaults = sglang.srt.server_args.ServerArgs(model_path="unused")
+    startup.refuse_arguments(defaults)
+    given = Namespace(**{field: getattr(defaults, field) for field in defaults.__struct_fields__} | {name: value})
+    with pytest.raises(ValueError, match=f"cannot serve --{name.replace('_', '-')}"):
+        startup.refuse_arguments(given)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"enable_int8_mamba_checkpoint": True}, "cannot serve --enable-int8-mamba-checkpoint"),
+        ({**DRAFTS, "speculative_ngram_max_bfs_breadth": 4}, "cannot serve trees of drafts"),
+    ],
+)
+def test_the_engine_stops_at_a_refusal(models, options, message):
+    with pytest.raises(Stopped, match=message), engine(models / "qwen3_5", **options):
+        pass
+
+
+def test_another_version_or_a_missing_hook_is_not_an_exception_that_sglang_would_only_log(monkeypatch):
+    monkeypatch.setenv("HF_STEPQUANT", "1")
+    monkeypatch.delattr(sglang.srt.server_args.ServerArgs, "check_server_args")
+    with pytest.raises(SystemExit, match="check_server_args"):
+        plugin.register()
+    monkeypatch.setattr(plugin, "VERSIONS", ("0.1",))
+    with pytest.raises(SystemExit, match=r"supports SGLang 0\.1, and this is 1\.0\.1"):
+        plugin.register()
+
+
+def test_serve_refuses_to_start_without_its_plugin(models):
+    command = [Path(sys.executable).with_name("hf-stepquant"), "serve", models / "qwen3_5", "--engine", "sglang"]
+    result = subprocess.run(command, env={**os.environ, "SGLANG_PLUGINS": "ptx"}, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert "Error: SGLANG_PLUGINS leaves out stepquant" in result.stderr
+
+
+def test_a_plan_that_cannot_be_served_is_one_plain_line(models, tmp_path):
+    synthetic_statistics(QWEN_27B, "readout").plan(6).save_pretrained(tmp_path)
+    command = [Path(sys.executable).with_name("hf-stepquant"), "serve", models / "qwen3_5", "--engine", "sglang"]
+    command += ["--plan", tmp_path, "--device", "cpu", "--attention-backend", "torch_native", "--host", "127.0.0.1"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert result.stderr.splitlines()[-1].startswith("Error: This plan is for another geometry")
+
+
+def test_the_default_split_gives_more_slots_and_more_tokens_than_a_bf16_state_gets(tmp_path):
+    write_model(tmp_path)
+    # In less than 4 GiB, BF16 has so few slots that rounding them down decides its tokens.
+    packed, bf16 = (capacity(tmp_path, state, gib=4, context=32768) for state in ("packed", "bfloat16"))
+    assert packed["slots"] > 1.35 * bf16["slots"]
+    assert packed["tokens"] > 1.35 * bf16["tokens"]
+    assert f"With a BF16 state it is {bf16['slots']} slots" in packed["line"]
+    predicted = report("inspect", "qwen3.8-27b", "--engine", "sglang", "--pool-gib", 4, "--context", 32768)["sglang"]
+    for state, logged in (("packed", packed), ("bf16", bf16)):
+        assert (predicted[state]["slots"], predicted[state]["tokens"]) == pytest.approx(
+            (logged["slots"], logged["tokens"]), rel=2e-3
+        )
+
+
+def test_every_override_is_in_the_table_of_patches():
+    from hf_stepquant_sglang import delta, mamba2, patches
+
+    for backend in (*delta.PACKED_BACKENDS.values(), mamba2.PackedMamba2Backend):
+        assert not undeclared_overrides(backend, patches.OVERRIDES)

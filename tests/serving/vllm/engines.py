@@ -1,0 +1,126 @@
+import contextlib
+import copy
+import functools
+import os
+from pathlib import Path
+from unittest import mock
+
+import torch
+import triton
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from vllm import LLM, SamplingParams
+from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
+
+import hf_stepquant as sq
+from hf_stepquant_engine import Settings
+from hf_stepquant_vllm.capacity import predict_capacity
+
+from ...helpers import ASSETS
+from ...plain_decoding import exact_log_probabilities
+from .platform.worker import REPORT
+
+OUR_KERNELS = {f"{name}_kernel" for name in ("basis", "step", "draft", "flush", "append", "settle", "dense", "copy")}
+SETTINGS = {"dtype": "bfloat16", "kv_cache_memory_bytes": 2**23, "max_model_len": 1024, "enforce_eager": True}
+SETTINGS |= {"max_num_seqs": 4, "max_num_batched_tokens": 128}
+DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+MTP = {"method": "mtp", "num_speculative_tokens": 2}
+
+
+@contextlib.contextmanager
+def engine(folder, stepquant=True, kernels="cpu", **options):
+    extra = {"additional_config": {"stepquant": stepquant}} if stepquant else {}
+    # vLLM would collect garbage many times, for a second each, and these models are too small to need it.
+    with mock.patch("gc.collect"), mock.patch.dict(os.environ, PACKED_KERNELS=kernels):
+        llm = LLM(str(folder), **copy.deepcopy({**SETTINGS, "disable_log_stats": False, **extra, **options}))
+    try:
+        yield llm
+    finally:
+        with mock.patch("gc.collect"):
+            llm.llm_engine.engine_core.shutdown()
+            cleanup_dist_env_and_memory()
+
+
+def recurrent_layers(llm):
+    layers = llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
+    return [layer for layer in layers if hasattr(layer, "conv1d")]
+
+
+def states(llm):
+    return {str(layer.kv_cache[1].dtype) for layer in recurrent_layers(llm)}
+
+
+@contextlib.contextmanager
+def checked_launches(may_compile=True):
+    """Gives the names of our kernels that are launched inside it. None may be compiled there, or have a race.
+
+    `may_compile` is for vLLM's own kernels.
+    """
+    launched, compiled = set(), set()
+    REPORT.launches.clear()
+    with triton.knobs.runtime.scope():
+        triton.knobs.runtime.jit_post_compile_hook = lambda fn, **_: compiled.add(fn.name)
+        yield launched
+    launched |= OUR_KERNELS & {launch.kernel.name for launch in REPORT.launches}
+    assert not (OUR_KERNELS & compiled if may_compile else compiled)
+    assert not [race for race in REPORT.races if race[0] in OUR_KERNELS]
+
+
+def counted(llm, name):
+    return sum(metric.value for metric in llm.get_metrics() if metric.name == f"vllm:{name}")
+
+
+@functools.cache
+def _text():
+    return AutoTokenizer.from_pretrained(ASSETS / "gdn")((ASSETS / "heldout.txt").read_text("utf-8")[:60_000]).input_ids
+
+
+def prompts(lengths=(1, 20, 40, 150, 2, 9, 33, 70)):
+    """More than run at once, and one is longer than a step."""
+    return [_text()[400 * index :][:length] for index, length in enumerate(lengths)]
+
+
+def complete(llm, token_ids, tokens=16, **options):
+    """`tokens` is one number, or one for each prompt."""
+    lengths = tokens if isinstance(tokens, list) else [tokens] * len(token_ids)
+    sampling = [SamplingParams(temperature=0, max_tokens=length, ignore_eos=True, logprobs=0) for length in lengths]
+    return llm.generate([{"prompt_token_ids": ids} for ids in token_ids], sampling, use_tqdm=False, **options)
+
+
+def log_probabilities(result):
+    (output,) = result.outputs
+    return torch.tensor([step[token].logprob for step, token in zip(output.logprobs, output.token_ids, strict=True)])
+
+
+@functools.cache
+def _exact_model(folder):
+    """The bundled model that an engine's was made from, if there is one."""
+    bundled = {"qwen3_5": "gdn", "qwen3_next": "gdn", "kimi_linear": "kda"}.get(Path(folder).name)
+    return AutoModelForCausalLM.from_pretrained(ASSETS / bundled if bundled else folder)
+
+
+def reference(prompt, generated, folder=ASSETS / "gdn"):
+    """The log-probabilities of the generated tokens, by transformers in FP32."""
+    return exact_log_probabilities(_exact_model(folder), tuple(prompt), tuple(generated))
+
+
+def mean_error(results, folder=ASSETS / "gdn"):
+    errors = [log_probabilities(x) - reference(x.prompt_token_ids, x.outputs[0].token_ids, folder) for x in results]
+    return float(torch.cat(errors).abs().mean())
+
+
+def assert_capacity_is_as_predicted(llm, folder, state):
+    core = llm.llm_engine.engine_core.engine_core
+    config = core.vllm_config
+    settings = Settings(
+        config.cache_config.kv_cache_memory_bytes,
+        config.model_config.max_model_len,
+        tensor_parallel=config.parallel_config.tensor_parallel_size,
+        drafts=config.speculative_config.num_speculative_tokens if config.speculative_config else 0,
+        prefix_caching=config.cache_config.enable_prefix_caching,
+        kv_cache_dtype=config.cache_config.cache_dtype,
+    )
+    predicted = predict_capacity(AutoConfig.from_pretrained(folder), sq.QuantPlan.from_pretrained(folder), settings)
+    concurrency = get_max_concurrency_for_kv_cache_config(config, core.scheduler.kv_cache_config)
+    assert predicted[state]["block_size"] == config.cache_config.block_size
+    assert predicted[state]["max_concurrency"] == concurrency

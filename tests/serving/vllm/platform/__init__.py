@@ -1,0 +1,30 @@
+"""vLLM's GPU code with no GPU: its own scheduler, model runner and Triton kernels, on CPU tensors.
+
+Every Triton launch runs on the machine in `tests/ptx`. There are no CUDA graphs, streams or memory profiling, and vLLM
+takes none of its branches for CUDA's own libraries. With PACKED_KERNELS=cpu, packed layers use the faster CPU kernels.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+PATHS = [str(Path(__file__).parent / "plugins"), str(Path(__file__).parents[4])]
+
+
+def enable():
+    """Call this before vLLM or Triton is imported. It also holds for the programs that this one starts."""
+    sys.path += PATHS
+    os.environ |= {
+        "PYTHONPATH": os.pathsep.join([*PATHS, *filter(None, [os.environ.get("PYTHONPATH")])]),
+        "CUDA_VISIBLE_DEVICES": "",  # With this, vLLM accepts a Triton that has no active driver.
+        "VLLM_TRITON_FORCE_FIRST_CONFIG": "1",  # Tuning needs a GPU.
+        "VLLM_KIMI_K3_GEMM_AR": "0",  # It needs CUTLASS.
+        "TRITON_INTERPRET": "0",
+        "TRITON_DEFAULT_FP_FUSION": "1",
+        "TORCHDYNAMO_DISABLE": "1",
+        "OMP_NUM_THREADS": "1",
+        "NUMBA_NUM_THREADS": "1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }

@@ -1,0 +1,27 @@
+"""The table of patches is whole, and a change in vLLM stops the start."""
+
+import pytest
+from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
+
+from hf_stepquant_vllm import patches
+from hf_stepquant_vllm.kimi import PackedKimiLayer
+from hf_stepquant_vllm.mamba2 import PackedMamba2Layer
+from hf_stepquant_vllm.qwen import PackedQwenLayer
+
+from ...helpers import undeclared_overrides
+from .test_startup import configure
+
+
+def test_every_override_is_in_the_table():
+    for rule, layer in {"gdn": PackedQwenLayer, "kda": PackedKimiLayer, "mamba2": PackedMamba2Layer}.items():
+        # `register_oot` sets the name.
+        assert undeclared_overrides(layer, [*patches.EVERY_LAYER, *patches.LAYERS[rule]]) <= {"name"}
+
+
+def test_a_method_that_has_gone_or_changed_stops_the_worker(models, monkeypatch):
+    config = configure(models["nemotron_h"])
+    monkeypatch.delattr(MambaBase, "get_cache_checkpoint_alignment")
+    monkeypatch.setattr(MambaMixer2, "conv_ssm_forward", lambda self, output, projected_states: None)
+    with pytest.raises(ImportError, match=r"has no .*get_cache_checkpoint_alignment, and has .*conv_ssm_forward"):
+        patches.for_worker(config)

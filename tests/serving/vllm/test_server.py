@@ -1,0 +1,165 @@
+import contextlib
+import json
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import hf_stepquant as sq
+
+from ...cli.test_commands import report
+from ...helpers import ASSETS, ROOT, generate, mixed_plan
+from .engines import SETTINGS, prompts, reference
+
+COMMAND = Path(sys.executable).with_name("hf-stepquant")
+SERVING = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+
+
+def wait_until(condition, seconds):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+
+
+@contextlib.contextmanager
+def running(command, tmp_path, environment):
+    with (log := tmp_path / "log").open("w") as file:
+        options = {"cwd": tmp_path, "env": environment, "stdout": file, "stderr": file, "start_new_session": True}
+        process = subprocess.Popen(command, **options)
+    try:
+        wait_until(lambda: process.poll() is not None or "startup complete" in log.read_text(), 600)
+        assert process.poll() is None, log.read_text()
+        yield log
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+@pytest.fixture
+def server(tmp_path, unused_port):
+    """The manual's example, as it is written but for the port."""
+    example = re.search(r"```bash\n(python scripts/export.*?)```", (ROOT / "docs/vllm.md").read_text("utf-8"), re.S)[1]
+    *steps, serve = example.replace("\\\n", "").splitlines()
+    (tmp_path / "scripts").symlink_to(ROOT / "scripts")
+    environment = {
+        **os.environ,
+        "PATH": f"{COMMAND.parent}:{os.environ['PATH']}",
+        **SERVING,
+        "PACKED_KERNELS": "triton",
+    }
+    for step in steps:
+        subprocess.run(shlex.split(step), cwd=tmp_path, env=environment, check=True)
+    more = ["--port", str(unused_port), "--additional-config", json.dumps({"gdn_prefill_backend": "triton"})]
+    with running([*shlex.split(serve), *more], tmp_path, environment) as log:
+        yield f"http://127.0.0.1:{unused_port}", log
+
+
+def test_the_openai_client_completes_streams_and_cancels(server, allowed):
+    (url, log), limit = server, allowed("qwen3_5")
+    logged = re.search(r"Maximum concurrency for 2,048 tokens per request: (\S+)x", log.read_text())[1]
+    capacity = report("inspect", log.parent / "demo", "--device", "cuda", "--context", 2048, "--pool-gib", 1 / 64)[
+        "vllm"
+    ]
+    assert logged == f"{capacity['packed']['max_concurrency']:.2f}" and capacity["packed"]["padding"] < 0.01
+    said = re.search(
+        r"STEPQuant packs .* (\S+) fit. With a BF16 .* (\S+) fit, and with FP32 .* (\S+) fit", log.read_text()
+    )
+    expected = [capacity[state]["max_concurrency"] for state in ("packed", "bf16", "fp32")]
+    assert list(map(float, said.groups())) == pytest.approx(expected, rel=0.01)
+    assert "'gdn_prefill_backend': 'triton'" in log.read_text()
+    client, (prompt,) = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0), prompts([40])
+    request = {"model": "demo", "prompt": prompt, "temperature": 0}
+    extra = {"ignore_eos": True, "return_token_ids": True}
+
+    def metric(name):
+        with urllib.request.urlopen(f"{url}/metrics") as page:
+            return float(re.search(rf"^(?:vllm:)?{name}\S* (\S+)", page.read().decode(), re.M)[1])
+
+    plan = sq.QuantPlan.from_pretrained(log.parent / "demo")
+    labels = f'{{backend="triton",bits="{plan.bits_per_value:.2f}",plan="{plan.digest}"}}'
+    assert metric(f"hf_stepquant_state_bytes{labels}") == plan.nbytes_per_request
+    with client.completions.create(**request, max_tokens=1900, stream=True, extra_body=extra) as cancelled:
+        next(iter(cancelled))
+    wait_until(lambda: metric("num_requests_running") == 0, 60)
+    assert metric("generation_tokens_total") < 1900
+
+    (whole,) = client.completions.create(**request, max_tokens=32, logprobs=0, extra_body=extra).choices
+    pieces = client.completions.create(**request, max_tokens=32, stream=True, extra_body=extra)
+    assert "".join(piece.choices[0].text for piece in pieces) == whole.text
+    assert whole.text == AutoTokenizer.from_pretrained(log.parent / "demo").decode(
+        whole.token_ids, skip_special_tokens=True
+    )
+    assert (torch.tensor(whole.logprobs.token_logprobs) - reference(prompt, whole.token_ids)).abs().mean() < limit
+
+
+def test_two_replicas_share_their_experts(models, allowed, tmp_path, unused_port):
+    """A replica with no request still takes part in every step, on padding alone."""
+    limit, folder = allowed("qwen3_next"), models["qwen3_next"]
+    options = {**SETTINGS, "host": "127.0.0.1", "port": unused_port, "data_parallel_size": 2, "api_server_count": 1}
+    flags = [f"--{name}" if value is True else f"--{name}={value}" for name, value in options.items()]
+    client, errors = openai.OpenAI(base_url=f"http://127.0.0.1:{unused_port}/v1", api_key="unused"), []
+
+    def ask(rank, prompt):
+        extra = {"extra_body": {"ignore_eos": True, "return_token_ids": True}}
+        extra["extra_headers"] = {"X-data-parallel-rank": str(rank % 2)}
+        request = {"model": folder, "prompt": prompt, "temperature": 0, "max_tokens": 16, "logprobs": 0}
+        (answer,) = client.completions.create(**request, **extra).choices
+        errors.append(torch.tensor(answer.logprobs.token_logprobs) - reference(prompt, answer.token_ids))
+
+    with running([COMMAND, "serve", folder, *flags, "--enable-expert-parallel"], tmp_path, os.environ | SERVING) as log:
+        ask(1, prompts()[1])
+        list(ThreadPoolExecutor().map(ask, range(8), prompts()))
+    assert log.read_text().count("STEPQuant packs") == 2
+    assert torch.cat(errors).abs().mean() < limit
+
+
+def test_serve_refuses_to_start_without_its_plugin(models):
+    environment = {**os.environ, "VLLM_PLUGINS": "another"}
+    result = subprocess.run([COMMAND, "serve", models["qwen3_5"]], env=environment, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert "Error: VLLM_PLUGINS leaves out stepquant" in result.stderr
+
+
+def test_a_refusal_is_one_plain_line(models):
+    command = [COMMAND, "serve", models["qwen3_5"], "--host", "127.0.0.1", "--port", "0", "--kv-offloading-size", "1"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1 and "Traceback" not in result.stdout + result.stderr
+    assert (
+        'Error: STEPQuant cannot serve --kv-offloading-size. Change that, or leave out "stepquant".\n' in result.stderr
+    )
+
+
+def test_transformers_own_server_answers_from_a_packed_state(tmp_path, unused_port):
+    """It is tested here because vLLM brings what that server needs. The plan is so poor that its answers differ."""
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(ASSETS / "gdn"),
+        AutoTokenizer.from_pretrained(ASSETS / "gdn"),
+    )
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    sq.attach(model, mixed_plan(model, "readout", widths=[0, 0, 2]), default=True)
+    model.save_pretrained(tmp_path / "demo"), tokenizer.save_pretrained(tmp_path / "demo")
+    prompt = tokenizer(text := "A list is mutable, and a tuple", return_tensors="pt").input_ids
+    packed, stock = (
+        tokenizer.decode(generate(model, prompt, 12, cache_implementation=name)[0].sequences[0, prompt.shape[1] :])
+        for name in ("stepquant", "dynamic")
+    )
+    command = [COMMAND, "serve", "demo", "--engine", "transformers", "--host", "127.0.0.1", "--port", str(unused_port)]
+    with running(command, tmp_path, os.environ):
+        client = openai.OpenAI(base_url=f"http://127.0.0.1:{unused_port}/v1", api_key="unused")
+        answer = client.chat.completions.create(
+            model="demo", messages=[{"role": "user", "content": text}], max_tokens=12, temperature=0
+        )
+    assert [answer.choices[0].message.content.endswith(each) for each in (packed, stock)] == [True, False]

@@ -1,0 +1,168 @@
+import json
+import logging
+import shlex
+import shutil
+from argparse import Namespace
+
+import pytest
+import vllm
+from transformers import AutoConfig
+from vllm.engine.arg_utils import EngineArgs
+from vllm.transformers_utils.configs.kimi_linear import KimiLinearConfig
+
+from hf_stepquant.calibration.synthetic import synthetic_statistics
+from hf_stepquant.model.families import state_shape
+from hf_stepquant_engine.families import served_shape
+from hf_stepquant_vllm import startup
+
+from ...cli.test_commands import invoke
+from ...helpers import ASSETS, KIMI_48B, QWEN_27B, run_python
+from .engines import DRAFTS, SETTINGS
+
+
+def configure(folder, stepquant=True, **options):
+    return EngineArgs(
+        str(folder), additional_config={"stepquant": stepquant}, **SETTINGS | options
+    ).create_engine_config()
+
+
+def shape_of(folder):
+    return state_shape(AutoConfig.from_pretrained(folder))
+
+
+@pytest.fixture
+def said(caplog, monkeypatch):
+    """vLLM resets its own loggers' handlers as it starts."""
+    monkeypatch.setattr("hf_stepquant_vllm.startup.logger", logging.getLogger("said"))
+    caplog.set_level(logging.INFO, "said")
+    return lambda: [record.getMessage() for record in caplog.records if record.name == "said"]
+
+
+def test_without_the_option_nothing_more_is_imported(models, monkeypatch):
+    monkeypatch.setenv("VLLM_PLUGINS", "ptx,stepquant")
+    code = f"""
+import sys
+from vllm.engine.arg_utils import EngineArgs
+EngineArgs({models["qwen3_5"]!r}, **{SETTINGS}).create_engine_config()
+print([name for name in sys.modules if name.startswith("hf_stepquant")])
+"""
+    assert run_python("-c", code).stdout.splitlines()[-1] == "['hf_stepquant_vllm']"
+
+
+def test_a_wasteful_plan_brings_the_command_that_mends_it(models, said, tmp_path, monkeypatch):
+    statistics = synthetic_statistics(shape_of(models["qwen3_5"]), "readout")
+    statistics.plan(6).save_pretrained(tmp_path), statistics.save_pretrained(tmp_path)
+    assert json.dumps(configure(models["qwen3_5"], tmp_path).additional_config)  # vLLM hashes it so.
+    (warning,) = said()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("hf_stepquant_cli.loading.Source.load", None)
+    invoke(*shlex.split(warning.partition("run: hf-stepquant")[2]))
+    configure(models["qwen3_5"], "plan")
+    assert "wastes" in warning and said() == [warning]
+
+
+def test_a_plan_comes_from_the_hub(models, hub, tmp_path):
+    plan = synthetic_statistics(shape_of(models["qwen3_5"]), "readout").plan(4, equal_layers=True)
+    hub.commit("user/plan", {"stepquant/plan.safetensors": plan.save_pretrained(tmp_path).read_bytes()})
+    assert startup.load(configure(models["qwen3_5"], "user/plan"))[0] == plan
+
+
+def test_a_model_without_a_plan_gets_8_bit_codes_and_a_warning(models, said, tmp_path):
+    shutil.copytree(models["qwen3_5"], tmp_path, dirs_exist_ok=True)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["stepquant"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    configure(tmp_path)
+    assert "no STEPQuant plan" in said()[0]
+
+
+def test_a_plan_for_another_model_is_refused(models, tmp_path):
+    synthetic_statistics(QWEN_27B, "readout").plan(6).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="This plan is for another geometry"):
+        configure(models["qwen3_5"], str(tmp_path))
+
+
+def test_a_plan_that_the_config_does_not_name_is_refused(models, tmp_path):
+    shutil.copytree(models["qwen3_5"], tmp_path, dirs_exist_ok=True)
+    synthetic_statistics(shape_of(tmp_path), "readout").plan(6).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="not the one that its config names"):
+        configure(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"stepquant": 6}, "takes true, or the folder or Hub id of a plan, and not 6"),
+        ({"stepquant": {"bits": 4}}, "takes true"),
+        ({"kv_offloading_size": 1}, "cannot serve --kv-offloading-size"),
+        ({"tensor_parallel_size": 4}, "cannot serve --tensor-parallel-size 4 for 2 key heads"),
+    ],
+)
+def test_an_option_that_cannot_be_served_is_named(models, options, message):
+    with pytest.raises(ValueError, match=message):
+        configure(models["qwen3_5"], **options)
+
+
+RECURRENT_DRAFTER = Namespace(method="draft_model", draft_model_config=Namespace(is_hybrid=True))
+
+
+@pytest.mark.parametrize(
+    ("part", "name", "value", "message"),
+    [
+        ("model_config", "model_impl", "transformers", "--model-impl transformers"),
+        ("parallel_config", "enable_dbo", True, "--enable-dbo"),
+        ("parallel_config", "ubatch_size", 2, "--ubatch-size"),
+        ("cache_config", "use_replayssm", True, "--use-replayssm"),
+        (None, "kv_transfer_config", object(), "--kv-transfer-config"),
+        (None, "speculative_config", RECURRENT_DRAFTER, "a draft model that has a recurrent state"),
+    ],
+)
+def test_a_setting_that_vllm_would_take_on_a_gpu_is_refused(models, part, name, value, message):
+    config = configure(models["qwen3_5"])
+    vars(getattr(config, part) if part else config)[name] = value
+    with pytest.raises(ValueError, match=f"cannot serve .*{message}"):
+        startup.load(config)
+
+
+def test_drafts_are_refused_where_convolution_states_are_transposed(models, monkeypatch):
+    monkeypatch.setattr(startup, "is_conv_state_dim_first", lambda: True)
+    configure(models["qwen3_5"])
+    with pytest.raises(ValueError, match="drafts under VLLM_SSM_CONV_STATE_LAYOUT=DS"):
+        configure(models["qwen3_5"], speculative_config=dict(DRAFTS))
+
+
+def test_batch_invariance_is_refused(models, monkeypatch):
+    config = configure(models["qwen3_5"])
+    monkeypatch.setattr(startup, "envs", Namespace(VLLM_BATCH_INVARIANT=True))
+    with pytest.raises(ValueError, match="cannot serve VLLM_BATCH_INVARIANT=1"):
+        startup.load(config)
+
+
+def test_other_platforms_and_kimi_on_the_cpu_are_refused(models, monkeypatch):
+    config = configure(models["qwen3_5"])
+    monkeypatch.setattr(startup, "current_platform", Namespace(device_name="cpu", is_cuda=bool, is_cpu=lambda: True))
+    with pytest.raises(ValueError, match="cannot serve kimi_linear on the CPU"):
+        startup._refuse_options(config, KIMI_48B)
+    monkeypatch.setattr(startup, "current_platform", Namespace(device_name="tpu", is_cuda=bool, is_cpu=bool))
+    with pytest.raises(ValueError, match="cannot serve the tpu platform"):
+        startup.load(config)
+
+
+def test_another_family_is_refused(tmp_path):
+    AutoConfig.for_model("llama", architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="does not serve llama models"):
+        configure(tmp_path, skip_tokenizer_init=True)
+
+
+def test_another_version_is_refused(models, monkeypatch):
+    monkeypatch.setattr(vllm, "__version_tuple__", (0, 99, 0))
+    with pytest.raises(ValueError, match=r"supports vLLM .*0\.36"):
+        configure(models["qwen3_5"])
+
+
+def test_both_libraries_read_one_shape_from_a_kimi_checkpoint():
+    sizes = {"kda_layers": [1, 2, 3], "full_attn_layers": [4], "num_heads": 2, "head_dim": 128}
+    published = {"num_hidden_layers": 4, "linear_attn_config": {**sizes, "short_conv_kernel_size": 4}}
+    theirs = type(AutoConfig.from_pretrained(ASSETS / "kda"))
+    assert theirs is not KimiLinearConfig
+    assert served_shape(KimiLinearConfig(**published)) == state_shape(theirs(**published))
