@@ -89,7 +89,7 @@ def split(cache: Any, attention_mask: Tensor | None, rows: Sequence[int] | None 
         singles.append(single := cache._empty_copy(regrouped=True))
         single.history = history.History(read[row, None, places], None if offsets is None else offsets[row, None])
         for layer, part in _side_by_side(cache, single):
-            if isinstance(layer, PackedLayer):
+            if id(layer) not in dense:
                 inputs = {index: states[row, None] for index, states in convolution_states(layer).items()}
                 fill_packed(part, layer.state.pages[row, None], inputs, length)
                 continue

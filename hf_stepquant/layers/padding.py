@@ -87,7 +87,7 @@ def _around_mixer(stock: Callable[..., Any], mixer: Any, *args: Any, **kwargs: A
     hidden, lengths = kwargs.pop(names[0]), current.is_real.sum(1)
     is_real, order = (x.to(hidden.device)[..., None] for x in current.is_real.sort(descending=True, stable=True))
     idle = Snapshot(layer, (lengths == 0).nonzero().flatten().tolist())  # Even an empty prompt rounds a state.
-    earlier = {index: x.clone() for index, x in layer.conv_states.items() if layer.has_previous_state[index]}
+    earlier = {index: x.clone() for index, x in _held(layer).items() if layer.has_previous_state.get(index)}
     current.inputs.clear()
     hidden = hidden.take_along_dim(order, 1).masked_fill(~is_real, 0)
     output = stock(mixer, hidden, **kwargs | {"attention_mask": None})

@@ -90,7 +90,7 @@ class Reader:
 
     def read(self, cache: Any, token_ids: Tensor, is_first: bool) -> None:
         """Take a cache to the end of these tokens. The images must all lie in the first part."""
-        given = {name: value for name, value in self._given.items() if is_first or name not in (TYPES, *MEDIA)}
+        given: dict[str, Any] = {name: x for name, x in self._given.items() if is_first or name not in (TYPES, *MEDIA)}
         if TYPES in given:
             given[TYPES] = given[TYPES][:, : token_ids.shape[1]]
         given |= {"attention_mask": token_ids.new_ones(token_ids.shape), cache_argument(self._model): cache}

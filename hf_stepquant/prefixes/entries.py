@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import safetensors.torch
@@ -26,7 +26,7 @@ class PromptPrefixes:
     """The prefixes of one row of tokens. `root` is a digest of all else that a state depends on, and `suffix` ends
     the names of its namespace's entries."""
 
-    def __init__(self, shelf: Shelf, root: bytes, suffix: bytes, tokens: Sequence[int]) -> None:
+    def __init__(self, shelf: Shelf, root: bytes, suffix: bytes, tokens: list[int]) -> None:
         self._shelf, self.tokens, self._digests, digest = shelf, tokens, [b""], hashlib.sha256(root + suffix)
         for token in tokens:
             digest.update(token.to_bytes(8, "little", signed=True))

@@ -17,7 +17,7 @@ logger = logging.getLogger("hf_stepquant")
 
 def _convolutions(folder: Path) -> Iterator[tuple[str, Any]]:
     """Stand-ins for a saved model's modules, with nothing else loaded. The queries' convolution comes first."""
-    found = {}
+    found: dict[str, Any] = {}
     for path in folder.glob("*.safetensors"):
         with safetensors.safe_open(path, "pt") as file:
             names = (name for name in file.keys() if name.endswith("conv1d.weight"))  # noqa: SIM118

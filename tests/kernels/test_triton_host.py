@@ -8,10 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from machine_code import blocks_of
 
 import hf_stepquant_kernels as kernels
 
+from ..costs.machine_code import blocks_of
 from ..helpers import ROOT, run_python
 
 triton = pytest.importorskip("triton")

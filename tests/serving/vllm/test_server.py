@@ -51,7 +51,9 @@ def running(command, tmp_path, environment):
 @pytest.fixture
 def server(tmp_path, unused_port):
     """The manual's example, as it is written but for the port."""
-    example = re.search(r"```bash\n(python scripts/export.*?)```", (ROOT / "docs/vllm.md").read_text("utf-8"), re.S)[1]
+    example = re.search(
+        r"```bash\n(python scripts/demo_models/export.*?)```", (ROOT / "docs/vllm.md").read_text("utf-8"), re.S
+    )[1]
     *steps, serve = example.replace("\\\n", "").splitlines()
     (tmp_path / "scripts").symlink_to(ROOT / "scripts")
     environment = {
