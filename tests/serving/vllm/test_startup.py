@@ -5,6 +5,7 @@ import shutil
 from argparse import Namespace
 
 import pytest
+import transformers
 import vllm
 from transformers import AutoConfig
 from vllm.engine.arg_utils import EngineArgs
@@ -16,7 +17,7 @@ from hf_stepquant_engine.families import served_shape
 from hf_stepquant_vllm import startup
 
 from ...cli.test_commands import invoke
-from ...helpers import ASSETS, KIMI_48B, QWEN_27B, run_python
+from ...helpers import KIMI_48B, QWEN_27B, run_python
 from .engines import DRAFTS, SETTINGS
 
 
@@ -163,6 +164,5 @@ def test_another_version_is_refused(models, monkeypatch):
 def test_both_libraries_read_one_shape_from_a_kimi_checkpoint():
     sizes = {"kda_layers": [1, 2, 3], "full_attn_layers": [4], "num_heads": 2, "head_dim": 128}
     published = {"num_hidden_layers": 4, "linear_attn_config": {**sizes, "short_conv_kernel_size": 4}}
-    theirs = type(AutoConfig.from_pretrained(ASSETS / "kda"))
-    assert theirs is not KimiLinearConfig
+    theirs = transformers.KimiLinearConfig  # Once an engine has loaded this family, `AutoConfig` gives vLLM's class.
     assert served_shape(KimiLinearConfig(**published)) == state_shape(theirs(**published))
