@@ -13,7 +13,7 @@ import hf_stepquant_kernels as kernels
 from hf_stepquant_kernels.selftest import make_state, make_token
 
 from ..helpers import ASSETS, generate
-from ..ptx import driver
+from ..ptx import driver, on_ptx
 from ..tiny import random_ids, tiny_model
 from .test_operations import FORMATS, formats, layout_of
 
@@ -65,8 +65,7 @@ def test_auto_falls_back_from_a_wrong_kernel_and_says_why(gpu, monkeypatch, capl
         generate(model, prompt, 4, cache_config={"backend": "triton"})
 
 
-@pytest.mark.parametrize("gpu", [3], indirect=True)
-def test_auto_falls_back_in_one_line_when_triton_cannot_compile(gpu, monkeypatch, caplog):
+def test_auto_falls_back_in_one_line_when_triton_cannot_compile(monkeypatch, caplog):
     def fail(*_, **__):
         raise RuntimeError("a line of MLIR\n" * 1000 + "PassManager::run failed")
 
@@ -75,7 +74,8 @@ def test_auto_falls_back_in_one_line_when_triton_cannot_compile(gpu, monkeypatch
     monkeypatch.setattr(kernels, "choose_backend", lambda *_: "triton")  # as on a GPU
     monkeypatch.setattr(triton.JITFunction, "warmup", fail)
     caplog.clear()
-    output, cache = generate(model, prompt, 4)
+    with on_ptx("80"):
+        output, cache = generate(model, prompt, 4)
     (line,) = caplog.text.splitlines()
     assert "do not compile with Triton" in line and "PassManager::run failed" in line
     assert cache.backend == "reference" and torch.equal(output.sequences, expected.sequences)

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import sglang.srt.server_args
-from measure_sglang import capacity, write_model
 
 import hf_stepquant_sglang as plugin
 from hf_stepquant.calibration.synthetic import synthetic_statistics
@@ -15,6 +14,7 @@ from hf_stepquant_sglang import startup
 from ...cli.test_commands import report
 from ...helpers import QWEN_27B, run_python, undeclared_overrides
 from .engines import DRAFTS, Stopped, engine
+from .full_size import capacity, write_model
 
 REFUSED = {
     **dict.fromkeys(
