@@ -8,6 +8,7 @@ import torch
 from hypothesis import settings
 
 from .hub_server import Hub
+from .pairwise import needless
 
 # No test reaches the real Hub. The `hub` fixture serves one on loopback.
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -23,11 +24,18 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("slow") and os.environ.get("RUN_SLOW") != "1":
-        pytest.skip("slow: set RUN_SLOW=1")
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+def pytest_collection_modifyitems(config, items):
+    """RUN_SLOW=1 adds the slow tests, as in CI. RUN_FULL=1 adds all the rest, and every combination of parameters."""
+    if not torch.cuda.is_available():
+        for item in (item for item in items if item.get_closest_marker("gpu")):
+            item.add_marker(pytest.mark.skip("needs a CUDA device"))
+    if os.environ.get("RUN_FULL") == "1":
+        return
+    marks = ["full"] if os.environ.get("RUN_SLOW") == "1" else ["full", "slow"]
+    left_out = {item for item in items if any(map(item.get_closest_marker, marks))}
+    left_out |= {*needless(item for item in items if item not in left_out and not item.get_closest_marker("skip"))}
+    config.hook.pytest_deselected(items=[*left_out])
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(autouse=True)

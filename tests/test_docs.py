@@ -42,7 +42,7 @@ def read(page):
     return (ROOT / page).read_text("utf-8")
 
 
-@pytest.fixture(params=["gdn", "kda"])
+@pytest.fixture(params=["gdn", pytest.param("kda", marks=pytest.mark.full)])
 def readers_folder(request, hub, tmp_path, monkeypatch):
     files = {path.name: path.read_bytes() for path in (ASSETS / request.param).iterdir()}
     hub.commit(MODEL, {**files, "chat_template.jinja": TEMPLATE.encode()})

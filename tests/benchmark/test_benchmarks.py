@@ -21,6 +21,7 @@ QUICK = ["bench", "--device", "cpu", "--no-model", "--batch", "1", "--state-mib"
 TESTED_ELSEWHERE = {"kernels_bf16", "kernels_fp16", "kernels_odd", "pool", "side_stream", "sweep"}
 
 
+@pytest.mark.slow
 def test_bench_reports_every_contender_for_both_rules():
     report = json.loads(
         CliRunner().invoke(app, [*QUICK, "--batch", str(2**30), "--json"], catch_exceptions=False).stdout
@@ -35,6 +36,7 @@ def test_bench_reports_every_contender_for_both_rules():
         assert row["speedup"]["paper"]["fused FP32"] == pytest.approx(times["fused FP32"] / times["paper"])
 
 
+@pytest.mark.slow
 def test_bench_prints_tables_and_names_a_mistake():
     assert "µs a head" in CliRunner().invoke(app, [*QUICK, "--geometry", "qwen3.5-0.8b"]).stdout
     result = CliRunner().invoke(app, [*QUICK, "--geometry", "llama"])
@@ -58,7 +60,7 @@ def gpu_check(folder, *arguments):
     return status, json.loads((folder / "gpu_check.json").read_text())["parts"]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_gpu_check_runs_its_parts_and_reports_them(tmp_path):
     status, parts = gpu_check(tmp_path, "--interpret", "--parts", "side_stream", "sweep")
     assert (status, parts["side_stream"]["status"], parts["sweep"]["status"]) == (0, "skipped", "passed")
@@ -67,8 +69,12 @@ def test_the_gpu_check_runs_its_parts_and_reports_them(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="on a GPU, run scripts/gpu_check")
-@pytest.mark.parametrize("part", [part for part in PARTS if part not in TESTED_ELSEWHERE])
-def test_each_other_part_of_the_gpu_check_passes_in_the_interpreter(part):
+@pytest.mark.parametrize(
+    "part",
+    [pytest.param(x, marks=() if x == "layer_speed" else pytest.mark.full) for x in PARTS if x not in TESTED_ELSEWHERE],
+)
+def test_each_other_part_of_the_gpu_check_runs_at_toy_sizes(part):
+    """This keeps the script from rotting. Races, large states and graphs show only on a GPU."""
     pytest.importorskip("triton")
     from gpu_checks import parts
 

@@ -70,7 +70,7 @@ def test_a_gentle_head_that_never_decays_keeps_its_updates():
         tokens = kernels.Token(*torch.randn(3, 1024, 6, 128), torch.zeros(1024, 6), torch.full((1024, 6), 1e-3))
         kernels.decode(pages, tokens, layout, "cpu", kernels.Requests(starts=torch.tensor([0, 1024])))
         for token in zip(*(x[:, None, :1] for x in tokens), strict=True):
-            dense_step(exact, kernels.Token(*token), "cpu")
+            dense_step(exact, kernels.Token(*token), "cpu", "gdn")
     assert relative_error(kernels.unpack(pages, layout, "cpu")[0, 0], exact[0, 0]) < 0.1
 
 

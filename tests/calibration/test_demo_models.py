@@ -14,6 +14,7 @@ from hf_stepquant.evaluation.baselines import round_rows
 from ..helpers import ASSETS, generate
 from ..plain_decoding import SimulatedCache, decode, divergence
 
+pytestmark = pytest.mark.slow
 PROMPT_LENGTH, LENGTH = 64, 256
 
 
@@ -61,7 +62,7 @@ def test_the_model_is_small_trained_and_depends_on_its_state(demo):
     assert demo.loss(stateless) - demo.loss(demo.exact) >= {"gdn": 0.3, "kda": 0.3, "mamba2": 0.25}[demo.folder.name]
 
 
-@pytest.mark.parametrize(("nominal", "shrinkage"), [(6, 5), (4, 7)])
+@pytest.mark.parametrize(("nominal", "shrinkage"), [(6, 5), pytest.param(4, 7, marks=pytest.mark.full)])
 def test_the_default_method_beats_the_papers_at_equal_bytes(demo, nominal, shrinkage):
     published = demo.paper.plan(nominal)
     default = demo.readout.plan(published.bits_per_value)
@@ -74,7 +75,11 @@ def test_no_plan_at_all_beats_int8(demo):
     assert demo.kl(None) < divergence(demo.exact, demo.decode(int8)).mean()
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    "demo",
+    ["gdn", pytest.param("kda", marks=pytest.mark.full), pytest.param("mamba2", marks=pytest.mark.full)],
+    indirect=True,
+)
 def test_the_measured_choices_beat_plans_without_them(demo):
     """The rival has what version 1 plans had: their widths and weights, and int8 updates."""
     is_gdn = demo.readout.shape.geometry.rule != "kda"

@@ -97,6 +97,7 @@ def test_static_attention_layers_give_the_same_output(planned):
     assert relative_error(static.logits, generate(planned, token_ids, attention_mask=mask)[0].logits) < 0.01
 
 
+@pytest.mark.slow
 def test_a_compiled_step_has_one_graph_across_flushes(planned):
     token_ids, graphs = random_ids(), []
     caches = [sq.StepQuantRecurrentCache(planned.config, max_cache_len=32) for _ in range(2)]

@@ -56,7 +56,9 @@ def test_two_models_with_different_plans_share_a_process(planned):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "method"), [("qwen3_next", "readout"), ("kimi_linear", "paper")])
+@pytest.mark.parametrize(
+    ("family", "method"), [("qwen3_next", "readout"), pytest.param("kimi_linear", "paper", marks=pytest.mark.full)]
+)
 def test_memory_is_flat_over_1000_calls(family, method):
     model, token_ids = tiny_model(family), random_ids(length=4)
     sq.attach(model, mixed_plan(model, method, window=2))

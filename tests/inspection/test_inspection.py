@@ -84,6 +84,7 @@ def test_a_saved_plan_can_be_drawn(tmp_path):
     assert all(path.read_bytes().startswith(b"\x89PNG") for path in paths)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chunk", [None, 256])
 @pytest.mark.parametrize("side", ["fp32", "packed"])
 @pytest.mark.parametrize("name", ["gdn", "kda"])

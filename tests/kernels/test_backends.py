@@ -34,11 +34,11 @@ def check(backend, *arguments, **options):
     check_against_reference(backend, device_of(backend), *arguments, **options)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "triton"])
+@natively
 @every_rule
 @pytest.mark.parametrize(("method", "width"), [(m, w) for m in kernels.METHODS for w in widths_of(m)])
 def test_each_width(backend, rule, method, width):
-    geometry = Geometry(rule, 1, 1, 128 if backend == "cpu" or torch.cuda.is_available() else 32, 128)
+    geometry = Geometry(rule, 1, 1, 128, 128)
     check(backend, geometry, make_layout(geometry, method, window=2, widths=[width]))
 
 
@@ -67,8 +67,10 @@ def test_half_precision_models(backend, rule, dtype):
 @compiled
 @every_rule
 @pytest.mark.parametrize("window", [1, 2])
-@pytest.mark.parametrize(("log_decay", "beta"), [(-1e-4, 1e-3), (-0.5, 0.0), (-20.0, 1.0)])
-def test_quiet_and_forgetful_heads(backend, rule, window, log_decay, beta):
+@pytest.mark.parametrize("gates", [(-1e-4, 1e-3), (-0.5, 0.0), (-20.0, 1.0)], ids=str)
+def test_quiet_and_forgetful_heads(backend, rule, window, gates):
+    log_decay, beta = gates
+
     def change(token):
         return token._replace(
             log_decay=torch.full_like(token.log_decay, log_decay), beta=torch.full_like(token.beta, beta)
@@ -217,6 +219,7 @@ def test_scales_keep_their_precision_at_extreme_magnitudes(backend, method, magn
     assert errors[1] < 1.2 * errors[0]
 
 
+@pytest.mark.slow
 @natively
 @every_rule
 @both_methods

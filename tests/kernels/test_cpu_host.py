@@ -84,7 +84,7 @@ def test_two_versions_of_numba_do_not_overwrite_each_others_kernels(monkeypatch)
     assert driver._entry("name", run_shares, None).__qualname__ != name
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="restricts an x86-64 processor")
 def test_they_are_right_with_no_instructions_beyond_sse2():
     code = """

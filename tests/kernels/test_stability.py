@@ -16,7 +16,7 @@ UNDAMPED = {"no decay, β 0.001", "no decay, β 2", "no decay, one key", "a row 
 STEPS = 8192
 
 
-@pytest.fixture(scope="module", params=["gdn", "kda"])
+@pytest.fixture(scope="module", params=["gdn", pytest.param("kda", marks=pytest.mark.full)])
 def runs(request):
     """For each case: plans of 3, 4 and 6 bits, one of 8-bit codes, and their `[4, 513]` errors. Several heads, since
     the error of one wanders for long, and many where they have one key, since a state of rank 1 wanders furthest."""

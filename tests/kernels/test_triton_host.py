@@ -37,25 +37,31 @@ def kernels_of(case):
     return case["operations"].values()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("architecture", ["gfx90a", "gfx1100"])
 def test_amd_gpus_get_both_methods(architecture):
     compile_cases([architecture], ["qwen3.8-27b"], ["readout"], "--all")
     compile_cases([architecture], ["kimi-linear-48b"], ["paper"])
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_smallest_and_largest_heads_compile_with_every_width():
     compile_cases(["90"], ["odd", "largest"], kernels.METHODS, "--dtype", "float16")
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_published_geometries_spill_nothing_and_keep_to_their_instructions():
     cases = compile_cases(["90"], REAL, ["readout"], "--all")
     assert 3 < cases[0]["instructions_a_value"] <= 10  # with the change of basis
     assert 3 < cases[1]["instructions_a_value"] <= 13
     cases += compile_cases(["90"], REAL, ["paper"]) + compile_cases(["90"], ["olmo-hybrid"])
     assert not any(each["spilled_bytes"] for case in cases for each in kernels_of(case))
+
+
+@pytest.mark.slow
+def test_qwens_step_spills_nothing_and_keeps_to_its_instructions():
+    (case,) = compile_cases(["90"], ["qwen3.8-27b"], ["readout"])
+    assert 3 < case["instructions_a_value"] <= 10 and not any(each["spilled_bytes"] for each in kernels_of(case))
 
 
 def test_the_listing_is_cut_into_loops(tmp_path):

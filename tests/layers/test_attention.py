@@ -124,7 +124,7 @@ def test_drafts_are_refused(model):
         generate(model, random_ids(1), prompt_lookup_num_tokens=3, cache_config={"attention": HQQ})
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_request_of_the_27b_geometry_is_over_3_8_times_smaller_at_2k_tokens():
     """Every fourth layer is attention, so 4 layers have the proportions of 64."""
     sizes = {"num_hidden_layers": 4, "hidden_size": 32, "intermediate_size": 8, "vocab_size": 96}

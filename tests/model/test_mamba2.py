@@ -101,6 +101,7 @@ def test_row_weights_are_the_error_that_reaches_the_groups_norm():
     assert float(weight) == pytest.approx(float(total + first.sum()) / 8, rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "mib", "billions"), [("nano", 46, 31.6), ("super", 160, 120)])
 def test_nemotron_3_has_its_published_size(name, mib, billions):
     config = published_config(f"nemotron-3-{name}")

@@ -49,7 +49,7 @@ def accepted_share(results):
     return 1 - (steps + len(results)) / tokens
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_next"])
+@pytest.mark.parametrize("family", ["qwen3_5", pytest.param("qwen3_next", marks=pytest.mark.full)])
 def test_batches_and_cached_prefixes_are_as_exact_as_stock(models, allowed, family):
     with engine(models / family) as served:
         assert_exact(converse(served), allowed)
@@ -63,6 +63,7 @@ def test_chunked_prompts_and_retracted_requests_on_slots_that_are_used_again(mod
     assert_exact([results], allowed)
 
 
+@pytest.mark.full
 def test_a_narrow_plan_takes_the_bytes_of_its_layers_and_not_of_the_widest(models):
     plan = models / "qwen3_5" / "narrow"
     with engine(models / "qwen3_5", plan) as served:
@@ -85,6 +86,7 @@ def test_a_model_without_a_plan_gets_8_bit_codes_and_a_warning(models, tmp_path)
         assert "no STEPQuant plan, so it uses 8-bit codes" in served.log.read_text()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("drafts", [DRAFTS, MTP], ids=["lookup", "mtp"])
 def test_drafts_are_as_exact_as_stock(models, allowed, drafts):
     with engine(models / "qwen3_5", **drafts) as served:
@@ -94,12 +96,13 @@ def test_drafts_are_as_exact_as_stock(models, allowed, drafts):
     assert_exact(parts, allowed)
 
 
+@pytest.mark.full
 def test_two_processes_each_hold_their_heads(models, allowed):
     with engine(models / "qwen3_5", variables={"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}, tp_size=2) as served:
         assert_exact(converse(served), allowed)
 
 
-@pytest.mark.parametrize("drafts", [{}, DRAFTS], ids=["plain", "drafts"])
+@pytest.mark.parametrize("drafts", [pytest.param({}, marks=pytest.mark.full), DRAFTS], ids=["plain", "drafts"])
 def test_the_gpu_kernels_serve_a_trained_model_in_few_launches(models, allowed, drafts):
     with engine(models / "qwen3_5", stand_ins="stand_ins.gpu_kernels", **drafts) as served:
         assert_exact(converse(served), allowed)
@@ -117,7 +120,7 @@ def test_the_gpu_kernels_serve_a_trained_model_in_few_launches(models, allowed, 
     assert all(count == 1 for launches in layers for count in launches.values())
 
 
-@pytest.mark.parametrize("drafts", [{}, DRAFTS], ids=["plain", "drafts"])
+@pytest.mark.parametrize("drafts", [{}, pytest.param(DRAFTS, marks=pytest.mark.full)], ids=["plain", "drafts"])
 def test_kimi_linear(models, allowed, drafts):
     with engine(models / "kimi_linear", stand_ins="stand_ins.latent_attention", **drafts) as served:
         assert_exact(converse(served), allowed, "kda")
@@ -129,10 +132,16 @@ TWO_PROCESSES = {"variables": {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}, "tp_size":
 @pytest.mark.parametrize(
     ("family", "demo", "settings"),
     [
-        ("nemotron_h", "mamba2", [{}, {"stand_ins": "stand_ins.gpu_kernels"}, DRAFTS | TWO_PROCESSES]),
-        ("granitemoehybrid", "granite", [DRAFTS | TWO_PROCESSES]),
+        ("nemotron_h", "mamba2", [DRAFTS]),
+        pytest.param(
+            "nemotron_h",
+            "mamba2",
+            [{}, {"stand_ins": "stand_ins.gpu_kernels"}, DRAFTS | TWO_PROCESSES],
+            marks=pytest.mark.full,
+        ),
+        pytest.param("granitemoehybrid", "granite", [DRAFTS | TWO_PROCESSES], marks=pytest.mark.full),
     ],
-    ids=["nemotron", "granite"],
+    ids=["nemotron", "nemotron in other ways", "granite"],
 )
 def test_mamba2(models, family, demo, settings):
     # With two processes, stock's own error over one request's 12 tokens can near twice its mean, so three are pooled.

@@ -92,6 +92,7 @@ def test_serve_refuses_to_start_without_its_plugin(models):
     assert "Error: SGLANG_PLUGINS leaves out stepquant" in result.stderr
 
 
+@pytest.mark.full
 def test_a_plan_that_cannot_be_served_is_one_plain_line(models, tmp_path):
     synthetic_statistics(QWEN_27B, "readout").plan(6).save_pretrained(tmp_path)
     command = [Path(sys.executable).with_name("hf-stepquant"), "serve", models / "qwen3_5", "--engine", "sglang"]

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from ..models import FAMILIES, rewrite
+from ..models import rewrite
 from .engines import (
     DRAFTS,
     MTP,
@@ -37,13 +37,16 @@ def two_turns(llm, requests=2):
     return first, second
 
 
-CASES = [
-    *((family, "cpu", None) for family in FAMILIES if family != "kimi_linear"),
-    ("qwen3_5", "cpu", DRAFTS),
-    ("nemotron_h", "cpu", DRAFTS),
-    ("qwen3_5", "triton", MTP),
-    ("nemotron_h", "triton", DRAFTS),
-    ("kimi_linear", "triton", None),
+CASES = [("qwen3_5", "cpu", None), ("qwen3_5", "cpu", MTP), ("nemotron_h", "cpu", DRAFTS), ("kimi_linear", "cpu", None)]
+CASES += [
+    pytest.param(*case, marks=pytest.mark.full)
+    for case in (
+        *((family, "cpu", None) for family in ("qwen3_next", "nemotron_h", "granitemoehybrid")),
+        ("qwen3_5", "cpu", DRAFTS),
+        ("qwen3_5", "triton", MTP),
+        ("nemotron_h", "triton", DRAFTS),
+        ("kimi_linear", "triton", None),
+    )
 ]
 
 
@@ -81,6 +84,7 @@ def test_a_one_token_prompt_that_joins_drafting_requests_starts_from_nothing(mod
     assert mean_error(joined) < limit
 
 
+@pytest.mark.full
 def test_an_fp8_attention_cache_costs_no_more_than_it_does_stock(models):
     with engine(models["qwen3_5"], False, kv_cache_dtype="fp8", mamba_ssm_cache_dtype="float32") as llm:
         stock = mean_error(complete(llm, prompts()))
@@ -89,6 +93,7 @@ def test_an_fp8_attention_cache_costs_no_more_than_it_does_stock(models):
         assert mean_error(complete(llm, prompts())) < 1.25 * stock < 0.05
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("family", ["qwen3_5", "nemotron_h"])
 def test_the_prediction_holds_for_a_bf16_state_with_drafts(models, family):
     with engine(models[family], False, speculative_config=DRAFTS, mamba_ssm_cache_dtype="bfloat16") as llm:

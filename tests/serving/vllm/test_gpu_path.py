@@ -63,7 +63,11 @@ def tight_limits(monkeypatch):
 
 @pytest.mark.parametrize(
     ("rule", "steps"),
-    [("gdn", PLAIN), ("kda", WITH_DRAFTS), ("mamba2", PLAIN)],  # `test_engine` has the other pairs.
+    [
+        pytest.param("gdn", PLAIN, marks=pytest.mark.full),
+        ("kda", WITH_DRAFTS),
+        pytest.param("mamba2", PLAIN, marks=pytest.mark.full),
+    ],
     ids=["gdn", "kda", "mamba2"],
 )
 def test_any_schedule_gives_what_stock_layers_give_for_whole_prompts_and_compiles_nothing(steps, rule):

@@ -9,8 +9,10 @@ from .engines import DRAFTS, assert_capacity_is_as_predicted, complete, engine, 
     ("family", "options"),
     [
         ("qwen3_next", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
-        ("granitemoehybrid", {"tensor_parallel_size": 2, "speculative_config": DRAFTS}),
-        ("nemotron_h", {"pipeline_parallel_size": 2, "kernels": "triton"}),
+        pytest.param(
+            "granitemoehybrid", {"tensor_parallel_size": 2, "speculative_config": DRAFTS}, marks=pytest.mark.full
+        ),
+        pytest.param("nemotron_h", {"pipeline_parallel_size": 2, "kernels": "triton"}, marks=pytest.mark.full),
     ],
     ids=["heads and experts", "one group", "pipeline"],
 )

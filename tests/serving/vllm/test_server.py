@@ -107,6 +107,7 @@ def test_the_openai_client_completes_streams_and_cancels(server, allowed):
     assert (torch.tensor(whole.logprobs.token_logprobs) - reference(prompt, whole.token_ids)).abs().mean() < limit
 
 
+@pytest.mark.full
 def test_two_replicas_share_their_experts(models, allowed, tmp_path, unused_port):
     """A replica with no request still takes part in every step, on padding alone."""
     limit, folder = allowed("qwen3_next"), models["qwen3_next"]
