@@ -71,7 +71,7 @@ def test_the_examples_run(readers_folder, page):
             exec(re.sub(r"\bcache=", f"{CACHE_ARGUMENT}=", code), names)
             ran += 1
         for command in re.findall(r"^hf-stepquant (?!serve)(.*)", code, re.MULTILINE):  # tests/serving runs that.
-            shorter = ["--max-new-tokens", 8] * command.startswith(("eval", "generate"))
+            shorter = ["--max-new-tokens", 8] * (command.startswith("generate") or "--answers" in command)
             shorter += ["--num-samples", 2] * ("--recall" in command)
             assert invoke(*shlex.split(command, comments=True), *shorter).stdout
             ran += 1

@@ -6,8 +6,8 @@ from .gates import Gates
 from .geometry import Geometry
 from .layout import PIVOT, STORED_WIDTHS, WIDTHS, Layout, build_layout
 from .ops import commit, decode, pack, pack_into, prefill, unpack, verify
-from .options import METHODS, UPDATE_BITS, PageOptions
 from .reference.recurrence import normalize, round_trip
+from .spec import METHODS, UPDATE_BITS, PageOptions
 
 __all__ = [
     "BACKENDS",

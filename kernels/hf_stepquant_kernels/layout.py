@@ -55,8 +55,7 @@ from torch import Tensor
 from .basis import with_inverse
 from .geometry import Geometry, round_up
 from .numerics import CLIP
-from .options import PageOptions
-from .spec import GROUP, Spec, window_offsets
+from .spec import GROUP, PageOptions, Spec, window_offsets
 
 WIDTHS = (2, 4, 6, 8)  # those that both methods take
 PIVOT = 16

@@ -21,7 +21,7 @@ from hf_stepquant.model.families import state_shape
 from .engines.target import Target
 from .engines.verdict import judge, show_verdict
 from .loading import Source, finding, parse_attention
-from .pairs import Given
+from .options import Given
 from .reporting import Report, size, table
 
 ENGINE_OPTIONS = "engine tensor_parallel pool_gib drafts kv_cache_dtype prefix_caching"

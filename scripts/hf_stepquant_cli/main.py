@@ -21,6 +21,7 @@ from .options import (
     Dtype,
     Engine,
     ForEngine,
+    Given,
     Json,
     KvCacheDtype,
     MaxNewTokens,
@@ -37,7 +38,6 @@ from .options import (
     Tokenizer,
     TrustTokenizerCode,
 )
-from .pairs import Given
 from .reporting import one_line_errors, run_command
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)

@@ -1,10 +1,12 @@
-"""Options that several commands take."""
+"""Options that several commands take, and refusing those that would have no effect beside the others."""
 
 import enum
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
+
+from .reporting import one_line_errors
 
 Json = Annotated[bool, Option("--json", help="Print the report as JSON, alone on standard output.")]
 Model = Annotated[str, Argument(help="A model's folder or Hub id.", show_default=False)]
@@ -67,3 +69,30 @@ KvCacheDtype = Annotated[
     Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"], Option(help="Its attention cache.", rich_help_panel=_ENGINE)
 ]
 ServeOn = Annotated[Literal["cuda", "cpu"], Option(help="What it will run on.", rich_help_panel=_ENGINE)]
+
+
+class Given:
+    """The options that a command line names.
+
+    Attributes:
+        named: Their values, by the names of their parameters.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self._options = {option.name: option for option in context.command.params}
+        sources: dict[str, Any] = {name: context.get_parameter_source(name) for name in context.params}
+        self.named = {name: context.params[name] for name, source in sources.items() if source.name == "COMMANDLINE"}
+
+    def changed(self, names: str) -> list[str]:
+        """The flags, among those of these parameters, that ask for something other than the default."""
+        options = (self._options[name] for name in names.split() if name in self.named)
+        return [
+            (x.secondary_opts if self.named[str(x.name)] is False else x.opts)[0]
+            for x in options
+            if self.named[str(x.name)] != x.default
+        ]
+
+    def refuse(self, names: str, is_idle: Any, when: str) -> None:
+        if is_idle and (flags := self.changed(names)):
+            with one_line_errors():
+                raise ValueError(f"{flags[0]} has no effect {when}. Leave it out.")

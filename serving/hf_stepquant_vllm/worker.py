@@ -10,13 +10,13 @@ from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.layers.mamba.mamba_utils import get_conv_copy_spec
 
 from . import option_of, startup
-from .layer import PackedMixin
+from .layers.mixin import PackedMixin
 from .model import PackedModel
 
 _LAYERS = {
-    "gdn": (".qwen", "PackedQwenLayer"),
-    "kda": (".kimi", "PackedKimiLayer"),
-    "mamba2": (".mamba2", "PackedMamba2Layer"),
+    "gdn": (".layers.qwen", "PackedQwenLayer"),
+    "kda": (".layers.kimi", "PackedKimiLayer"),
+    "mamba2": (".layers.mamba2", "PackedMamba2Layer"),
 }
 
 

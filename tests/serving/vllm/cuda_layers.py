@@ -18,11 +18,11 @@ from vllm.v1.attention.backends.mamba2_attn import Mamba2AttentionMetadataBuilde
 
 from hf_stepquant_engine import Frame
 from hf_stepquant_vllm import patches
-from hf_stepquant_vllm.kimi import PackedKimiLayer
-from hf_stepquant_vllm.layer import PackedMixin
-from hf_stepquant_vllm.mamba2 import PackedMamba2Layer
+from hf_stepquant_vllm.layers.kimi import PackedKimiLayer
+from hf_stepquant_vllm.layers.mamba2 import PackedMamba2Layer
+from hf_stepquant_vllm.layers.mixin import PackedMixin
+from hf_stepquant_vllm.layers.qwen import PackedQwenLayer
 from hf_stepquant_vllm.model import PackedModel
-from hf_stepquant_vllm.qwen import PackedQwenLayer
 
 from .platform import worker  # noqa: F401  It runs Triton's launches.
 

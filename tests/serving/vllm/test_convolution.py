@@ -2,8 +2,8 @@ import torch
 
 from hf_stepquant_engine import Group
 from hf_stepquant_kernels import Requests
-from hf_stepquant_vllm import convolution
 from hf_stepquant_vllm.batch import PADDING
+from hf_stepquant_vllm.layers import convolution
 
 
 def test_the_convolution_takes_either_of_vllms_layouts_and_leaves_padding_alone():

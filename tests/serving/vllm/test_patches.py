@@ -5,9 +5,9 @@ from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 
 from hf_stepquant_vllm import patches
-from hf_stepquant_vllm.kimi import PackedKimiLayer
-from hf_stepquant_vllm.mamba2 import PackedMamba2Layer
-from hf_stepquant_vllm.qwen import PackedQwenLayer
+from hf_stepquant_vllm.layers.kimi import PackedKimiLayer
+from hf_stepquant_vllm.layers.mamba2 import PackedMamba2Layer
+from hf_stepquant_vllm.layers.qwen import PackedQwenLayer
 
 from ...helpers import undeclared_overrides
 from .test_startup import configure

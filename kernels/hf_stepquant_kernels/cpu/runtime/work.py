@@ -8,8 +8,7 @@ from torch import Tensor
 
 from ...geometry import MAX_HEAD_DIM
 from ...layout import CODE_PLANES
-from ...options import MAX_WINDOW
-from ...spec import GROUP
+from ...spec import GROUP, MAX_WINDOW
 from ..simd.vectors import LANES, Pointer, absolute, inlined, load, shifted, splat, store, total
 from ..simd.views import buffers_view, viewer
 

@@ -15,7 +15,7 @@ from vllm.utils.torch_utils import async_tensor_h2d
 from hf_stepquant_engine import Bounds
 from hf_stepquant_kernels import Gates
 
-from .layer import PackedMixin
+from .mixin import PackedMixin
 
 
 @functools.lru_cache(64)  # All layers of a step ask for the same.

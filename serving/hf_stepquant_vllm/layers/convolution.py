@@ -13,7 +13,7 @@ from vllm.model_executor.layers.mamba.ops import causal_conv1d
 
 from hf_stepquant_engine import Group
 
-from .batch import PADDING
+from ..batch import PADDING
 
 
 def on_cpu(inputs: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor, group: Group, metadata: Any) -> Tensor:

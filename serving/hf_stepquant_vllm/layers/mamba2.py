@@ -14,7 +14,7 @@ from vllm.v1.attention.backends.mamba2_attn import compute_varlen_chunk_metadata
 from hf_stepquant_engine import Bounds
 from hf_stepquant_kernels import Gates
 
-from .layer import PackedMixin
+from .mixin import PackedMixin
 
 
 @functools.lru_cache(64)  # All layers of a step ask for the same.

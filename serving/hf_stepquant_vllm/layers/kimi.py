@@ -8,7 +8,7 @@ from vllm.model_executor.layers.mamba.gdn.kimi_gdn_linear_attn import KimiGatedD
 from hf_stepquant_engine import Bounds
 from hf_stepquant_kernels import Gates
 
-from .layer import PackedMixin
+from .mixin import PackedMixin
 
 
 class PackedKimiLayer(PackedMixin, KimiGatedDeltaNetAttention):

@@ -12,9 +12,9 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from hf_stepquant_engine import Bounds, Group, Prompts
 from hf_stepquant_kernels import Gates, Token
 
+from ..batch import aligned, rehearsals
+from ..model import PackedModel
 from . import convolution
-from .batch import aligned, rehearsals
-from .model import PackedModel
 
 
 class PackedMixin(MambaBase):

@@ -1,0 +1,1 @@
+"""vLLM's recurrent layers, with a packed state."""
