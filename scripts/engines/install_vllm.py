@@ -4,6 +4,7 @@ This takes the Python of the makers' wheel as it is. The wheel's compiled operat
 `tests/serving/vllm/platform` runs the engine without them.
 """
 
+import os
 import re
 import subprocess
 import sys
@@ -44,6 +45,8 @@ def main(version: str, folder: Path) -> None:
     (SITE / metadata).parent.mkdir(exist_ok=True)
     (SITE / metadata).write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}\n")
     together = [line for line in required if not FOR_A_GPU.match(line) and not ALONE.match(line)]
+    if not os.environ.get("RUN_FULL"):  # vLLM pins an older Numba, which would compile every CPU kernel again.
+        together = [line for line in together if not line.startswith("numba")]
     pip("install", *together, "torch==2.13.0", "triton==3.8.0", "loguru")  # vLLM's torch brings this Triton.
     pip("install", "--no-deps", "torchvision==0.28.0", *(x for x in required if ALONE.match(x) and "torch" not in x))
     # vLLM's Qwen3.5 imports torchvision, whose operators are built for CUDA. Text needs none of them.

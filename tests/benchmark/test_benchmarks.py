@@ -67,11 +67,11 @@ def test_the_gpu_check_runs_its_parts_and_reports_them(tmp_path):
     assert parts["sweep"]["results"]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="on a GPU, run scripts/gpu_check")
 @pytest.mark.parametrize(
     "part",
-    [pytest.param(x, marks=() if x == "layer_speed" else pytest.mark.full) for x in PARTS if x not in TESTED_ELSEWHERE],
+    [x for x in PARTS if x not in TESTED_ELSEWHERE],
 )
 def test_each_other_part_of_the_gpu_check_runs_at_toy_sizes(part):
     """This keeps the script from rotting. Races, large states and graphs show only on a GPU."""

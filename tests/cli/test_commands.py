@@ -141,8 +141,8 @@ def test_inspect_knows_published_models_with_no_network(tmp_path):
     assert memory["packed"]["attention"] == memory["bf16"]["attention"] < 0.7 * 32 * 256 * 6 * 2 * 512 * 2
 
 
-@pytest.mark.parametrize("engine", ["vllm", pytest.param("sglang", marks=pytest.mark.full)])
-@pytest.mark.slow
+@pytest.mark.full
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_inspect_leaves_the_engine_its_reserve_and_ends_with_a_verdict(engine):
     command = "inspect", "qwen3.5-9b", "--gpu-gib", 48, "--engine", engine, "--context"
     short, narrow = report(*command, 1024), report(*command, 1024, "--kv-cache-dtype", "fp8")

@@ -44,7 +44,7 @@ def test_the_model_recalls_through_its_state_alone_and_near_its_limit(recaller):
     assert far_recall(pairs=256) < 0.7
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_six_bits_lose_under_one_point_of_recall_and_two_lose_many(recaller):
     model, words = recaller
     statistics = sq.collect_statistics(model, make_probes(words, 4, 4096, seed=5).token_ids)

@@ -55,10 +55,8 @@ def test_two_models_with_different_plans_share_a_process(planned):
     assert torch.equal(generate(planned, token_ids)[0].logits, before.logits)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("family", "method"), [("qwen3_next", "readout"), pytest.param("kimi_linear", "paper", marks=pytest.mark.full)]
-)
+@pytest.mark.full
+@pytest.mark.parametrize(("family", "method"), [("qwen3_next", "readout"), ("kimi_linear", "paper")])
 def test_memory_is_flat_over_1000_calls(family, method):
     model, token_ids = tiny_model(family), random_ids(length=4)
     sq.attach(model, mixed_plan(model, method, window=2))

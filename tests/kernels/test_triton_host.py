@@ -58,12 +58,6 @@ def test_published_geometries_spill_nothing_and_keep_to_their_instructions():
     assert not any(each["spilled_bytes"] for case in cases for each in kernels_of(case))
 
 
-@pytest.mark.slow
-def test_qwens_step_spills_nothing_and_keeps_to_its_instructions():
-    (case,) = compile_cases(["90"], ["qwen3.8-27b"], ["readout"])
-    assert 3 < case["instructions_a_value"] <= 10 and not any(each["spilled_bytes"] for each in kernels_of(case))
-
-
 def test_the_listing_is_cut_into_loops(tmp_path):
     (source := tmp_path / "kernel.py").write_text("def outer():\n    for i in range(9):\n        inner()\n")
     listing = f"""

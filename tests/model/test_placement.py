@@ -47,7 +47,7 @@ def test_quantised_weights_with_a_quantised_state(model, tmp_path, method):
     assert torch.equal(output.sequences, generate(model, token_ids)[0].sequences)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_two_processes_on_gloo(tmp_path, unused_port):
     launch = [
         "-m",

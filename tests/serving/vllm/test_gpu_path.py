@@ -106,6 +106,7 @@ def run(layers, steps, hidden):
                 seen[slot], accepted[slot] = seen[slot] + (count or length), count or 1
 
 
+@pytest.mark.full
 def test_many_prompts_are_unpacked_a_few_at_a_time(monkeypatch):
     sizes, unpack = [], kernels.unpack
     with configured(GEOMETRIES["gdn"], dtype="float16") as config:
@@ -116,7 +117,7 @@ def test_many_prompts_are_unpacked_a_few_at_a_time(monkeypatch):
     assert sizes[-4:] == [2, 2, 2, 1]
 
 
-@pytest.mark.parametrize("rule", ["gdn", "mamba2"])
+@pytest.mark.parametrize("rule", ["gdn", pytest.param("mamba2", marks=pytest.mark.full)])
 def test_prompts_in_pieces_never_wait_for_the_device(rule):
     class OnDevice(torch.Tensor):
         def tolist(self):

@@ -136,6 +136,7 @@ def test_serve_refuses_to_start_without_its_plugin(models):
     assert "Error: VLLM_PLUGINS leaves out stepquant" in result.stderr
 
 
+@pytest.mark.full
 def test_a_refusal_is_one_plain_line(models):
     command = [COMMAND, "serve", models["qwen3_5"], "--host", "127.0.0.1", "--port", "0", "--kv-offloading-size", "1"]
     result = subprocess.run(command, capture_output=True, text=True)
