@@ -152,3 +152,11 @@ def test_a_turn_that_is_read_in_chunks_is_read_once(model):
     text = random_ids(1, 20)
     output, _ = generate(model, text, 3, cache=having_read(model, text[:, :9]), prefill_chunk_size=4)
     assert error(model, output) < CLOSE
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_a_second_prompt_starts_from_the_state_on_any_backend(model, backend):
+    """Only the CPU has a kernel for prompts. The others unpack the state for transformers' own function."""
+    text = random_ids(1, 20)
+    output, _ = generate(model, text, 2, cache=having_read(model, text[:, :14], backend=backend))
+    assert error(model, output) < CLOSE
