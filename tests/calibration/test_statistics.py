@@ -123,6 +123,7 @@ def test_row_weights_do_not_depend_on_how_layers_are_grouped(model):
         torch.testing.assert_close(sq.collect_statistics(model, token_ids).impact, together)
 
 
+@pytest.mark.slow
 @both_methods
 def test_the_same_seed_gives_the_same_plan_and_leaves_the_model_alone(model, method):
     token_ids = random_ids(20, 16)

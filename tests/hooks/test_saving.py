@@ -100,6 +100,7 @@ def test_only_the_main_process_writes_the_plan(saved):
     assert not (folder / "other" / "stepquant").exists()
 
 
+@pytest.mark.slow
 def test_a_killed_save_leaves_the_old_plan_whole(saved):
     model, folder = saved
     code = """

@@ -318,6 +318,7 @@ def test_a_prompt_that_can_never_fit_is_told_once(qwen, caplog):
     assert caplog.text.count("Raise max_bytes") == 1
 
 
+@pytest.mark.slow
 def test_shelves_that_share_a_file_heal_from_any_damage(tmp_path):
     items = {bytes([index]) * 33: bytes([index]) * 3000 for index in range(4)}
     makers, path = {name: lambda x=x: x for name, x in items.items()}, tmp_path / "store" / database.FILE
