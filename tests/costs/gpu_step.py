@@ -16,6 +16,7 @@ from unittest import mock
 import torch
 import triton
 from torch.utils._python_dispatch import TorchDispatchMode
+from vllm.model_executor.layers.mamba.ops import ssu_dispatch
 
 import hf_stepquant_kernels as kernels
 from hf_stepquant import QuantPlan
@@ -101,6 +102,7 @@ def measure(name: str, drafts: int, settings: argparse.Namespace) -> dict[str, A
         on_ptx(settings.architecture) as report,
         configured(shape.geometry, drafts, mamba_ssm_cache_dtype="bfloat16") as config,
     ):
+        ssu_dispatch._mamba_ssu_backend = ssu_dispatch.TritonSSUBackend(config.mamba_config)  # as a worker would
         for state, is_packed in {"stock": False, "packed": True}.items():
             layers = Layers(config, plan, is_packed, 1 + batch * (1 if is_packed else drafts + 1))
             for layer in layers.layers:
