@@ -1,7 +1,8 @@
 """Where every byte of a packed state lives.
 
-A head's state is `diag(decay) · (r cᵀ ⊙ z) + Σ weightₛ · keyₛ updateₛᵀ`, with `z = (code − zero) · spacing`. Where V
-is a multiple of 32, the readout method holds it with each 32 columns rotated by a Hadamard matrix.
+A head's state is `diag(decay) · (r cᵀ ⊙ z) + Σ weightₛ · keyₛ updateₛᵀ`, with `z = (code − zero) · spacing`. It is
+held with each column multiplied by a fixed gain. Where V is a multiple of 32, the readout method then rotates each 32
+columns by a Hadamard matrix.
 
 One request's share of one layer is one page of bytes, and a page of zero bytes is a zero state. With Hv value heads of
 K × V, and P = window − 1:
@@ -42,7 +43,7 @@ An update that has been worked out but has not reached its page, such as a draft
             │ decay    f32 [1 or K]
             └ weight   f32
 
-Offsets, positions and levels are tables of the `Layout`. They exist once, not once a request.
+Offsets, positions, levels and gains are tables of the `Layout`. They exist once, not once a request.
 
 Saved conversations and prefix stores hold raw pages. So a page is a file format, and a change to it needs a migration.
 """
@@ -62,6 +63,7 @@ PIVOT = 16
 STORED_WIDTHS = (PIVOT, 8, 12, 4, 6, 2, 0)
 CODE_PLANES = (8, 4, 2)
 PLANES = (PIVOT, *CODE_PLANES)
+MAX_GAIN = 2**10
 
 # Indices into `Layout.rows`, `Layout.levels` and `Layout.heads`.
 BITS, ORDER, STORED_BITS = ROW_FIELDS = range(3)
@@ -87,6 +89,7 @@ class Layout(NamedTuple):
         heads: int32 `[Hv, HEAD_FIELDS]`. The offset of each head's scales in the page, and its groups of row scales (0
             for a pivot head). Then for each of `PLANES` the offset that position 0 would have in it, and for each of
             `STORED_WIDTHS` its first position.
+        gains: float32 `[Hv, V]`. Values are multiplied by these on their way into the state, and outputs are divided.
         basis: The basis that the page holds its state in, as `basis.py` describes. `None` is the model's own.
     """
 
@@ -94,11 +97,12 @@ class Layout(NamedTuple):
     rows: Tensor
     levels: Tensor
     heads: Tensor
+    gains: Tensor
     basis: Tensor | None = None
 
     @property
     def tables(self) -> tuple[Tensor, ...]:
-        return tuple(table for table in (self.rows, self.levels, self.heads, self.basis) if table is not None)
+        return tuple(table for table in self[1:] if table is not None)
 
     @property
     def bits(self) -> Tensor:
@@ -145,6 +149,11 @@ def _check_rows(geometry: Geometry, bits: Tensor, impact: Tensor, method: str) -
         raise ValueError("impacts must be finite and positive")
 
 
+def check_gains(gains: Tensor, shape: tuple[int, ...]) -> None:
+    if gains.shape != shape or not ((gains >= 1 / MAX_GAIN) & (gains <= MAX_GAIN)).all():
+        raise ValueError(f"gains must be from 1/{MAX_GAIN} to {MAX_GAIN}, and of shape {shape}")
+
+
 def _levels(width: int, row_gate: bool, method: str) -> tuple[float, float, float]:
     """A width's zero code, spacing and reach. A spacing of 0 takes a row that has no codes out of every sum."""
     if width in (0, PIVOT):
@@ -160,16 +169,24 @@ def _levels(width: int, row_gate: bool, method: str) -> tuple[float, float, floa
 
 
 def build_layout(
-    geometry: Geometry, bits: Tensor, impact: Tensor | None = None, *, basis: Tensor | None = None, **options: Any
+    geometry: Geometry,
+    bits: Tensor,
+    impact: Tensor | None = None,
+    *,
+    gains: Tensor | None = None,
+    basis: Tensor | None = None,
+    **options: Any,
 ) -> Layout:
     """Derive a layer's layout from its `[Hv, K]` row widths and impacts. The tables are on the CPU.
 
-    `basis` is `T`, as `[Hk, K, K]`, and `options` are those of `PageOptions`.
+    `gains` are 1 by default, `basis` is `T`, as `[Hk, K, K]`, and `options` are those of `PageOptions`.
     """
     impact = torch.ones_like(bits, dtype=torch.float32) if impact is None else impact
     page = PageOptions(**options)
     method, window = page.method, page.window
     _check_rows(geometry, bits, impact, method)
+    columns = geometry.value_heads, geometry.value_dim
+    check_gains(gains := torch.ones(columns, device="cpu") if gains is None else gains, columns)
     if basis is not None and (geometry.row_gate or method != "readout"):
         raise ValueError("only the readout method takes a basis, and not for KDA")
     bits = bits.to("cpu", torch.int64)
@@ -204,5 +221,6 @@ def build_layout(
         rows=torch.stack([bits, order, bits.gather(1, order)], dim=1).int(),
         levels=torch.stack([*table[bits].unbind(-1), impact.to(table)], dim=1),
         heads=torch.cat([starts[:, :1], groups[:, None], origins, run_starts], dim=1).int(),
+        gains=gains.to(table, copy=True, memory_format=torch.contiguous_format),
         basis=None if basis is None else with_inverse(basis, geometry),
     )

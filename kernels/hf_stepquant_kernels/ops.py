@@ -91,7 +91,7 @@ def prefill(
 
 
 def _common(pages: Tensor, layout: Layout, backend: str, requests: Requests) -> tuple[Any, ...]:
-    return pages, backend, layout.spec.text, layout.rows, layout.levels, layout.heads, layout.basis, *requests
+    return pages, backend, layout.spec.text, *layout[1:], *requests
 
 
 def _call(name: str, pages: Tensor, token: Token, layout: Layout, backend: str, *rest: Any) -> Any:
@@ -168,7 +168,7 @@ def _with_token(name: str, kernels: ModuleType, pages: Tensor, layout: Layout, r
 
 def _register(name: str, schema: str, run: Callable[..., Any], allocate: Callable[..., Any]) -> None:
     def named(pages: Tensor, spec: str, *rest: Any) -> tuple[Any, ...]:
-        return pages, Layout(Spec.parse(spec), *rest[:4]), Requests(*rest[4:8]), *rest[8:]
+        return pages, Layout(Spec.parse(spec), *rest[:5]), Requests(*rest[5:9]), *rest[9:]
 
     def real(pages: Tensor, backend: str, *rest: Any) -> Any:
         return run(load_backend(backend), *named(pages, *rest))
@@ -183,7 +183,7 @@ def _register(name: str, schema: str, run: Callable[..., Any], allocate: Callabl
     torch.library.register_fake(f"hf_stepquant::{name}", fake)
 
 
-_LAYOUT = "str backend, str spec, Tensor rows, Tensor levels, Tensor heads, Tensor? basis"
+_LAYOUT = "str backend, str spec, Tensor rows, Tensor levels, Tensor heads, Tensor gains, Tensor? basis"
 _REQUESTS = "Tensor? slots, Tensor? starts, Tensor? fresh, int padding"
 _READ, _WRITE = (f"{pages} pages, {_LAYOUT}, {_REQUESTS}" for pages in ("Tensor", "Tensor(a!)"))
 _INPUTS = ", ".join(f"Tensor {name}" for name in Token._fields) + ", bool unit_keys"

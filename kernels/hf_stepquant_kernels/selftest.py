@@ -33,12 +33,18 @@ def random_basis(geometry: Geometry) -> Tensor:
     return torch.nn.functional.normalize(left * torch.logspace(0, 1, geometry.key_dim) @ right, dim=-1)
 
 
+def random_gains(geometry: Geometry) -> Tensor:
+    """From 0.7 to 1.4. Errors are compared after the gains are divided out, so a wider range would stretch them."""
+    return 2 ** (torch.rand(geometry.value_heads, geometry.value_dim) - 0.5)
+
+
 def make_layout(
     geometry: Geometry, method: str, window: int = 3, widths: Sequence[int] | None = None, **options: Any
 ) -> Layout:
     """By default with every width that the kernels take."""
     impact = torch.rand(geometry.value_heads, geometry.key_dim) + 0.5
     bits = mixed_bits(geometry, method, widths or widths_of(method))
+    options = {"gains": random_gains(geometry) if method == "readout" else None, **options}
     return build_layout(geometry, bits, impact, method=method, window=1 if method == "paper" else window, **options)
 
 

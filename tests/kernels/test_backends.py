@@ -261,7 +261,7 @@ def test_the_bf16_baseline_rounds_only_its_new_state(backend, rule):
 @pytest.mark.parametrize(("keeps_length", "least", "most"), [(True, 0.999, 1.001), (False, 0.85, 0.97)])
 def test_a_rounded_row_keeps_its_length_only_if_the_plan_says_so(backend, keeps_length, least, most):
     geometry, state = Geometry("gdn", 1, 1, 16, 128), torch.randn(1, 1, 16, 128)
-    layout = make_layout(geometry, "readout", widths=[2], keeps_length=keeps_length)
+    layout = make_layout(geometry, "readout", widths=[2], keeps_length=keeps_length, gains=None)
     ratios = kernels.unpack(kernels.pack(state, layout, backend), layout, backend).norm(dim=-1) / state.norm(dim=-1)
     assert least < ratios.min() and ratios.max() < most
 

@@ -48,11 +48,12 @@ def test_a_flush_follows_the_method(geometry, window):
         kernels.decode(pages, make_token(geometry, 1), layout, "reference")
     _, records = kernels.verify(pages, make_token(geometry, 1), layout, "reference")
     key, update, decay, weight = (x.float() for x in load_records(records, spec))
-    after = decay[..., None] * kernels.unpack(pages, layout, "reference")
+    after = decay[..., None] * kernels.unpack(pages, layout, "reference") * layout.gains[:, None]
     after += (weight * key)[..., None] * rotate(update, spec)[..., None, :]
     kernels.commit(pages, records, layout, "reference")
 
     stored, scales = kernels.unpack(pages, layout, "reference")[0], read_fit(pages, layout).column_scale[0, :, 0]
+    stored *= layout.gains[:, None]
     heads = zip(after[0].double().numpy(), layout.bits.numpy(), scales.double().numpy(), strict=True)
     expected = np.stack([flush_fit(*head) for head in heads])
     # A few codes may differ by a level. In KDA the window's keys have been rounded to FP16 once more.
@@ -130,8 +131,9 @@ def flush_fit(x, bits, c):
 def test_fit_follows_the_method(geometry, method, oracle):
     layout, state = make_layout(geometry, method), make_state(geometry, batch=1)
     actual = kernels.unpack(kernels.pack(state, layout, "reference"), layout, "reference")[0].numpy()
-    heads = zip(state[0].double().numpy(), layout.bits.numpy(), layout.impact.double().numpy(), strict=True)
-    expected = np.stack([oracle(*head, geometry.rule) for head in heads])
+    gains = layout.gains[:, None].double().numpy()
+    heads = zip(state[0].double().numpy() * gains, layout.bits.numpy(), layout.impact.double().numpy(), strict=True)
+    expected = np.stack([oracle(*head, geometry.rule) for head in heads]) / gains
     # FP32 and FP64 may put a scale on neighbouring FP16 values, which moves its row or column.
     assert np.isclose(actual, expected, rtol=1e-5, atol=1e-6).mean() > 0.995
 
@@ -139,7 +141,7 @@ def test_fit_follows_the_method(geometry, method, oracle):
 @pytest.mark.parametrize("geometry", GEOMETRIES, ids=str)
 def test_a_projected_row_is_never_longer_than_the_true_one(geometry):
     state = make_state(geometry)
-    stored = kernels.round_trip(state, make_layout(geometry, "readout"))
+    stored = kernels.round_trip(state, make_layout(geometry, "readout", gains=None))
     assert (stored.norm(dim=-1) <= state.norm(dim=-1) * (1 + 2**-10)).all()  # One FP16 step.
 
 
@@ -150,3 +152,17 @@ def test_a_row_of_0_bits_is_dropped_and_one_of_12_is_16_times_as_exact_as_one_of
     dropped, narrow, wide = (relative_error(stored[:, :, row::3], state[:, :, row::3]) for row in range(3))
     assert dropped == 1
     assert 10 < narrow / wide < 17  # The FP16 row scale takes a little.
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_gains_keep_outlier_columns_from_drowning_their_neighbours(backend):
+    geometry, sizes = Geometry("gdn", 2, 1, 32, 64), torch.ones(2, 64)
+    sizes[0, 3::32] = sizes[1, 17::32] = 40
+
+    def error(gains, sizes):
+        layout, state = make_layout(geometry, "readout", widths=[6], gains=gains), torch.randn(1, 2, 32, 64)
+        stored = kernels.unpack(kernels.pack(state * sizes[:, None], layout, backend), layout, backend)
+        return relative_error(stored / sizes[:, None], state)
+
+    plain = error(None, torch.ones(2, 64))
+    assert error(None, sizes) > 3 * plain and error(1 / sizes, sizes) < 1.1 * plain

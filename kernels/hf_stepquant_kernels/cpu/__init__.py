@@ -46,7 +46,7 @@ def _run(
     is_one_step = tokens == pool.size and starts is None and requests.fresh is None
     span = spec.sharers if operation in (DECODE, COMMIT) and not is_one_step else 1
     threads = count_threads(pool.size * spec.geometry.value_heads // span)
-    tables = layout.rows.data_ptr(), layout.levels.data_ptr(), layout.heads.data_ptr(), address(layout.basis)
+    tables = tuple(map(address, layout[1:]))
     pages = pool.pages.data_ptr(), pool.pages.stride(0), pool.pages.shape[0]
     vectors = address(slots), address(starts), address(requests.fresh)
     batch = pool.size, tokens, *vectors, requests.padding, address(accepted)

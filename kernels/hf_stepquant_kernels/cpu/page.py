@@ -22,7 +22,7 @@ from ..layout import (
 from ..spec import GROUP
 from .runtime.job import Job, Sizes
 from .runtime.work import Work, fill, multiply, row
-from .simd.memory import FP16, FP32, INT8, clear_bytes, copy_bytes, read, write
+from .simd.memory import FP16, FP32, INT8, clear_bytes, copy_bytes, load_as, read, write
 from .simd.vectors import LANES, Pointer, compiled, floats_at, hadamard, inlined, ints_at, load, store
 
 _ROW_TABLES, _LEVEL_TABLES, _LAST_PLANE = len(ROW_FIELDS), len(LEVEL_FIELDS), len(PLANES) - 1
@@ -180,9 +180,22 @@ def duplicate(sizes: Sizes, head: Head, address: int) -> Head:
 
 
 @inlined
-def rotate(sizes: Sizes, values: Pointer) -> None:
-    for column in range(0, sizes.value_dim if sizes.rotated else 0, LANES):
-        store(values, column, hadamard(load(values, column)))
+def to_held(job: Job, index: int, values: Pointer) -> None:
+    """Change a row of head `index` to the form in which pages hold it: times its gains, and then rotated. A job on a
+    dense state has no gains, and changes nothing."""
+    gains, value_dim = job.tables.gains + 4 * index * job.sizes.value_dim, job.sizes.value_dim
+    for column in range(0, value_dim if job.tables.gains else 0, LANES):
+        gained = load(values, column) * load_as(gains + 4 * column, FP32, value_dim - column)
+        store(values, column, hadamard(gained) if job.sizes.rotated else gained)
+
+
+@inlined
+def from_held(job: Job, index: int, values: Pointer) -> None:
+    """The reverse. Lanes past the row's end hold rubbish afterwards."""
+    gains, value_dim = job.tables.gains + 4 * index * job.sizes.value_dim, job.sizes.value_dim
+    for column in range(0, value_dim if job.tables.gains else 0, LANES):
+        gained = hadamard(load(values, column)) if job.sizes.rotated else load(values, column)
+        store(values, column, gained / load_as(gains + 4 * column, FP32, value_dim - column))
 
 
 @inlined

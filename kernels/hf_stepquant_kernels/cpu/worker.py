@@ -1,6 +1,6 @@
 """One thread's share of an operation: a run of items, each some heads of one request."""
 
-from .page import Head, clear, duplicate, locate, rotate
+from .page import Head, clear, duplicate, from_held, locate, to_held
 from .prompt import run_prompt
 from .reading.basis import forget_keys
 from .reading.inputs import finish_token, load_token
@@ -40,11 +40,11 @@ def _through_dense(job: Job, work: Work, head: Head, request: int, index: int, f
         values = row(work.tile, i)
         if operation == PACK:
             read(values, state + 4 * i * value_dim, FP32, value_dim)
+            to_held(job, index, values)
         elif fresh:
             fill(values, value_dim, 0.0)
-        if operation != PREFILL:
-            rotate(sizes, values)
         if operation == UNPACK:
+            from_held(job, index, values)
             write(values, state + 4 * i * value_dim, FP32, value_dim)
     if operation == PREFILL:
         run_prompt(job, work, first, end, index)

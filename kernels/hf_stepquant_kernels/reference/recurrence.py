@@ -19,7 +19,7 @@ def normalize(x: Tensor) -> Tensor:
 def rotate(x: Tensor, spec: Spec) -> Tensor:
     """Into the basis of the value axis that the pages use, or back out of it: the rotation is its own inverse.
 
-    It gives every row nearly normal values, with no outlying column to stretch its levels.
+    It gives every row nearly normal values, with no outlying value to stretch its levels.
     """
     if not spec.rotated:
         return x
@@ -29,17 +29,25 @@ def rotate(x: Tensor, spec: Spec) -> Tensor:
     return x * GROUP**-0.5
 
 
+def _as_held(state: Tensor, layout: Layout) -> Tensor:
+    return rotate(state * layout.gains[:, None], layout.spec)
+
+
+def _as_given(held: Tensor, layout: Layout) -> Tensor:
+    return rotate(held, layout.spec) / layout.gains[:, None]
+
+
 def round_trip(state: Tensor, layout: Layout) -> Tensor:
     """What `unpack` would give after `pack`, without the bytes in between."""
-    return rotate(reconstruct(fit(rotate(state, layout.spec), layout), layout), layout.spec)
+    return _as_given(reconstruct(fit(_as_held(state, layout), layout), layout), layout)
 
 
 def write_state(pages: Tensor, state: Tensor, layout: Layout) -> None:
-    write_fit(pages, fit(rotate(state, layout.spec), layout), layout)
+    write_fit(pages, fit(_as_held(state, layout), layout), layout)
 
 
 def dense_state(pages: Tensor, layout: Layout) -> Tensor:
-    return rotate(_held(pages, read_fit(pages, layout), layout), layout.spec)
+    return _as_given(_held(pages, read_fit(pages, layout), layout), layout)
 
 
 def _keys_of(token: Token, unit_keys: bool, basis: Tensor | None) -> tuple[Tensor, ...]:
@@ -69,11 +77,12 @@ def step_dense(state: Tensor, token: Token, unit_keys: bool, layout: Layout) -> 
 def read(pages: Tensor, token: Token, unit_keys: bool, layout: Layout) -> tuple[Tensor, Update]:
     """The token's output, and its update as the page will take it."""
     spec, state = layout.spec, _held(pages, read_fit(pages, layout), layout)
-    output, _, update = step_dense(state, token._replace(value=rotate(token.value.float(), spec)), unit_keys, layout)
+    token = token._replace(value=rotate(token.value.float() * layout.gains, spec))
+    output, _, update = step_dense(state, token, unit_keys, layout)
     if spec.window > 1:
         codes, weight = _narrow(update.update, spec)
         update = Update(update.key.half(), codes, update.decay, weight)
-    return rotate(output, spec), update
+    return rotate(output, spec) / layout.gains, update
 
 
 def absorb(pages: Tensor, update: Update, layout: Layout) -> None:

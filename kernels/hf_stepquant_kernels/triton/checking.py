@@ -37,7 +37,8 @@ def _with_every_width(layout: Layout) -> Layout:
     allowed = {2: spec.has_groups or not by_head, 12: spec.has_wide_rows, PIVOT: spec.has_pivots}
     widths = torch.tensor([width for width in widths_of(spec.method) if allowed.get(width, True)])
     places = torch.arange(geometry.value_heads)[:, None] + torch.arange(geometry.key_dim) * (not by_head)
-    mixed = build_layout(geometry, widths[places % len(widths)], **spec.options)
+    gains = 2 ** torch.arange(layout.gains.numel()).sin().div(2).view_as(layout.gains)  # unlike their neighbours
+    mixed = build_layout(geometry, widths[places % len(widths)], gains=gains, **spec.options)
     return mixed._replace(basis=None if layout.basis is None else layout.basis.cpu())
 
 

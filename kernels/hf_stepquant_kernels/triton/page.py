@@ -115,6 +115,12 @@ def load_decay(p_decay: tl.tensor, F: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def load_gains(p_gains: tl.tensor, i_head: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    i_column = tl.arange(0, F.BV)
+    return tl.load(aligned_pointer(p_gains, 16) + (i_head * F.V + i_column), mask=i_column < F.V, other=1)
+
+
+@triton.jit
 def row_scales(head: Head, F: tl.constexpr) -> tl.tensor:
     if F.FP32_SCALES:
         return head.decay

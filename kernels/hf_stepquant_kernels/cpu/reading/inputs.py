@@ -2,7 +2,7 @@
 
 import math
 
-from ..page import rotate
+from ..page import from_held, to_held
 from ..runtime.job import Job
 from ..runtime.work import Work, add_scaled, dot, fill, multiply, row
 from ..simd.memory import Operand, address_in, load_as, read_operand, write
@@ -40,10 +40,10 @@ def finish_token(job: Job, work: Work, token: int, index: int, overlap: float) -
     operands, value_dim, output = job.operands, job.sizes.value_dim, row(work.reads, 1)
     beta = _read_one(operands.beta, token, index)
     read_operand(work.update, operands.value, token, index, value_dim)
-    rotate(job.sizes, work.update)
+    to_held(job, index, work.update)
     for column in range(0, value_dim, LANES):
         held = load(work.reads, column) if job.sizes.erases else splat(0)
         store(work.update, column, beta * (load(work.update, column) - held))
     add_scaled(output, overlap, work.update, value_dim)
-    rotate(job.sizes, output)
+    from_held(job, index, output)
     write(output, address_in(operands.output, token, index), operands.output.dtype, value_dim)

@@ -40,6 +40,7 @@ class Tables(NamedTuple):
     rows: int = 0
     levels: int = 0
     heads: int = 0
+    gains: int = 0
     basis: int = 0
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...calls import Pool, Token, named
 from ...gates import Gates
-from ..page import load_decay
+from ..page import load_decay, load_gains
 from ..runtime.constants import StepConstants, call_of
 from ..tiles import aligned_pointer, load_vector
 
@@ -31,6 +31,7 @@ class Inputs(NamedTuple):
     log_decay: Operand
     beta: Operand
     output: Operand
+    gains: tl.tensor
     changed: tl.tensor
     rate: tl.tensor
     bias: tl.tensor
@@ -44,6 +45,7 @@ class Given(NamedTuple):
     key: tl.tensor
     written: tl.tensor
     value: tl.tensor
+    gains: tl.tensor
     log_decay: tl.tensor
     beta: tl.tensor
     rate: tl.tensor
@@ -74,10 +76,10 @@ def inputs_of(
     changed = unused if basis is None else basis.new_empty(beta.shape[0], geometry.key_heads, 3, geometry.key_dim)
     kind = sharers, offsets % 16 == 0, unit_keys, basis is not None
     if gates is None:
-        return named(Inputs, (*operands, changed, unused, unused, unused)), call_of(dtypes, *kind)
+        return named(Inputs, (*operands, layout.gains, changed, unused, unused, unused)), call_of(dtypes, *kind)
     weights = gates.rate, gates.bias, gates.rate if gates.skip is None else gates.skip
     call = call_of((*dtypes, *[x.dtype for x in weights]), *kind, True, gates.floor, gates.beta_scale)
-    return named(Inputs, (*operands, changed, *weights)), call
+    return named(Inputs, (*operands, layout.gains, changed, *weights)), call
 
 
 @triton.jit
@@ -121,6 +123,7 @@ def load_token(inputs: Inputs, i_token: tl.tensor, i_head: tl.tensor, F: tl.cons
         b_key,
         b_written,
         load_vector(vector_at(inputs.value, i_token, i_head, C), F.V, F.BV),
+        load_gains(inputs.gains, i_head, F),
         load_decay(p_log_decay, F),
         tl.load(at(inputs.beta, i_token, i_head)).to(tl.float32),
         rate,

@@ -38,6 +38,7 @@ class Begun(NamedTuple):
     query_read: tl.tensor
     written: tl.tensor
     value: tl.tensor
+    gains: tl.tensor
     overlap: tl.tensor
     decay: tl.tensor
     beta: tl.tensor
@@ -113,7 +114,8 @@ def begin_token(
     b_decay, beta = decay_and_beta(given, F, C)
     b_key, b_query = b_key * b_decay, b_query * b_decay
     b_key_read, b_query_read = _read_packed(head, scales, b_key * b_carried, b_query * b_carried, WARPS, F)
-    return Begun(b_key, b_query, b_key_read, b_query_read, b_written, given.value, overlap, b_decay, beta, given.skip)
+    b_reads = b_key, b_query, b_key_read, b_query_read
+    return Begun(*b_reads, b_written, given.value, given.gains, overlap, b_decay, beta, given.skip)
 
 
 @triton.jit
@@ -123,11 +125,15 @@ def finish_token(begun: Begun, window: Window, F: tl.constexpr) -> tuple[tl.tens
     if F.MAX_PENDING > 0 or window.weights.shape[0] > 1:
         b_by_key, b_by_query = read_window(window, begun.key, begun.query)
         b_key_read, b_query_read = b_key_read + b_by_key, b_query_read + b_by_query
-    b_value = rotate(begun.value) if F.ROTATED else begun.value
+    b_value = begun.value * begun.gains
+    if F.ROTATED:
+        b_value = rotate(b_value)
     b_update = begun.beta * (b_value - b_key_read if F.ERASES else b_value)
     b_output = (b_query_read + begun.overlap * b_update) * (F.K**-0.5 if F.SCALES_QUERY else 1.0)
     if F.ROTATED:
         b_output = rotate(b_output)
+    b_root = tl.rsqrt(begun.gains)  # Squaring this takes far fewer instructions than a division.
+    b_output *= b_root * b_root
     if F.TIME_STEP_GATES:
         b_output += begun.skip * begun.value
 

@@ -163,7 +163,7 @@ def _round_rows(
         b_top = top_code(rows)
         _, b_spacing = levels_of(head, rows, F)
         b_reach, b_left = by_row(head.levels + REACH * F.K, rows), 1.0
-        if len(source) > 3:
+        if len(source) > 4:
             b_old, b_decay = stored_row_scale(head, rows, F), carried_decay(head, source.record, rows, F)
             b_peak = tl.where(b_old < 0, b_old * b_decay * b_reach * -inverse(source.unit), b_peak)
             if F.CARRIES:
@@ -189,12 +189,13 @@ def _round_rows(
 @triton.jit
 def fit_readout(head: Head, source: Dense | Packed, F: tl.constexpr) -> None:
     kept, i_row = tl.load(head.fields + FIRST_DROPPED), tl.arange(0, F.BK)
-    if len(source) == 3:
+    if len(source) == 4:
         m_dropped = tl.load(head.rows + BITS * F.K + i_row, mask=i_row < F.K, other=1) == 0
         tl.store(row_scales(head, F) + i_row, 0.0, mask=m_dropped)
         b_profile, size = _column_profile(head, source, kept, 1, F)
         b_columns = to_half(b_profile * tl.sqrt(size * COLUMN_SHARE))
-        _round_rows(head, Dense(source.pointer, to_blocks(inverse(b_columns)), 1.0), kept, b_columns, False, F)
+        divided = Dense(source.pointer, source.gains, to_blocks(inverse(b_columns)), 1.0)
+        _round_rows(head, divided, kept, b_columns, False, F)
         b_carried = tl.full((F.BK,), 1.0, tl.float32)
     else:
         quiet, energy, m_quiet_rows = _weigh_change(head, source, F)

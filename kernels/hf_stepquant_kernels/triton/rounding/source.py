@@ -19,10 +19,11 @@ _MISPLACES_INT8 = tl.constexpr(tuple(map(int, triton.__version__.split(".")[:2])
 
 
 class Dense(NamedTuple):
-    """A head in FP32, not yet rotated, and a factor for each of its rotated columns."""
+    """A head in FP32, not yet rotated, with a pointer to its gains, and a factor for each of its rotated columns."""
 
     pointer: tl.tensor
-    gain: tl.tensor
+    gains: tl.tensor
+    factor: tl.tensor
     unit: tl.tensor
 
 
@@ -207,28 +208,25 @@ def dense_pointers(p_values: tl.tensor, rows: Rows, F: tl.constexpr) -> tuple[tl
 
 
 @triton.jit
-def _load_dense(
-    p_values: tl.tensor, rows: Rows, FIRST: tl.constexpr, COUNT: tl.constexpr, F: tl.constexpr
-) -> tl.tensor:
-    """`COUNT` columns of each block. Loading four at a time leaves each thread a whole block."""
+def _load_dense(source: Dense, rows: Rows, FIRST: tl.constexpr, COUNT: tl.constexpr, F: tl.constexpr) -> tl.tensor:
+    """`COUNT` columns of each block, times their gains. Loading four at a time leaves each thread a whole block."""
     if COUNT > 4:
         HALF: tl.constexpr = COUNT // 2
-        return concatenate(
-            _load_dense(p_values, rows, FIRST, HALF, F), _load_dense(p_values, rows, FIRST + HALF, HALF, F)
-        )
+        return concatenate(_load_dense(source, rows, FIRST, HALF, F), _load_dense(source, rows, FIRST + HALF, HALF, F))
     else:
         i_column = GROUP * tl.arange(0, F.BLOCKS)[None, :, None] + (tl.arange(0, COUNT) + FIRST)
         m_values = before(rows, F.K)[:, None, None] & (i_column < F.V)
-        return load_floats(p_values + rows.row[:, None, None] * F.V + i_column, m_values)
+        b_gains = load_floats(source.gains + i_column, i_column < F.V)
+        return load_floats(source.pointer + rows.row[:, None, None] * F.V + i_column, m_values) * b_gains
 
 
 @triton.jit
 def load_tile(head: Head, source: Dense | Packed, rows: Rows, F: tl.constexpr) -> tl.tensor:
     """Some rows' values. Rows past the head's last position hold rubbish."""
-    if len(source) == 3:
-        b_state = _load_dense(source.pointer, rows, 0, GROUP, F)
+    if len(source) == 4:
+        b_state = _load_dense(source, rows, 0, GROUP, F)
         if F.ROTATED:
             b_state = rotate(b_state)
-        return b_state * source.gain
+        return b_state * source.factor
     else:
         return _packed_tile(head, source, rows, F)
