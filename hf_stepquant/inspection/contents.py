@@ -34,6 +34,7 @@ def describe_plan(plan: QuantPlan) -> dict[str, Any]:
         "parts": dict(parts),
         "layers": layers,
         "calibration": plan.calibration,
+        "check": plan.check,
         "evaluation": plan.evaluation,
     }
 

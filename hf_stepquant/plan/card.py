@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from huggingface_hub import ModelCard, ModelCardData
 
+from .check import FIGURES, verdict
 from .files import replace_file
 from .shape import StateShape
 
@@ -47,6 +48,8 @@ class Described(Protocol):
     def calibration(self) -> dict[str, Any]: ...
     @property
     def evaluation(self) -> dict[str, Any]: ...
+    @property
+    def check(self) -> dict[str, Any] | None: ...
 
 
 def _text(value: Any) -> str:
@@ -57,6 +60,17 @@ def _text(value: Any) -> str:
 
 def _table(rows: Mapping[str, Any]) -> str:
     return "\n".join(["| | |", "|---|---|", *(f"| {_text(name)} | {_text(value)} |" for name, value in rows.items())])
+
+
+def _check(check: Mapping[str, Any] | None) -> str:
+    if check is None:
+        return verdict(check)
+    rows = [["KL from an FP32 state", *FIGURES.values(), "Passes"], ["---"] * (len(FIGURES) + 2)]
+    for text in check["texts"]:
+        rows.append(
+            [_text(text["kind"]), *(f"{text[name]:.1e}" for name in FIGURES), "Yes" if text["passed"] else "No"]
+        )
+    return "\n".join([_text(verdict(check)), "", *(f"| {' | '.join(row)} |" for row in rows)])
 
 
 def _repo_id(name: Any) -> str | None:
@@ -89,6 +103,10 @@ model = AutoModelForCausalLM.from_pretrained("{model}")
 inputs = AutoTokenizer.from_pretrained("{model}")("Hello", return_tensors="pt")
 model.generate(**inputs, cache_implementation="stepquant"{option})
 ```
+
+### Check
+
+{_check(plan.check)}
 
 ### Evaluation
 

@@ -1,4 +1,4 @@
-"""The plan: a width and an impact for every key row of a model's state."""
+"""The plan: a width and an impact for every key row of a model's state, and a gain for every value column."""
 
 import hashlib
 import json
@@ -15,13 +15,15 @@ from huggingface_hub import CommitInfo
 from torch import Tensor
 
 from hf_stepquant_kernels import Layout, PageOptions, build_layout
+from hf_stepquant_kernels.layout import check_gains
 
 from .card import update_card
+from .check import judged
 from .hub import push_plan
 from .shape import StateShape
 from .tensor_file import TensorFile
 
-PLAN_FILE = TensorFile("plan", version=3, summed_from=2)
+PLAN_FILE = TensorFile("plan", version=4, summed_from=2)
 _CPU = torch.device("cpu")
 
 
@@ -54,17 +56,28 @@ def read_bases(
     return bases
 
 
+def read_gains(get_tensor: Callable[[str], Tensor], metadata: Mapping[str, str], shape: StateShape) -> Tensor | None:
+    if "has_gains" not in metadata:
+        return None
+    if (gains := get_tensor("gains")).dtype != torch.float16:
+        raise ValueError("gains must be FP16")
+    check_gains(gains, shape.column_shape)
+    return gains
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class QuantPlan:
     """How a model's recurrent state is packed. Immutable. `calibrate` and `from_pretrained` make one.
 
-    `shape`, `options`, `build`, `layout`, `write` and `profile` are for the rest of this project, and may change.
+    `shape`, `options`, `build`, `layout`, `write`, `with_check` and `profile` are for the rest of this project, and may
+    change.
     """
 
     shape: StateShape
     _layouts: dict[int, Layout]
     _calibration: str
     _evaluation: str = "{}"
+    _check: str = "null"
     # `[2, layers, value heads, key dim]`: each row's lifetime, and its squared error at 4 bits. Only plots read it.
     profile: Tensor | None = None
     _on_device: dict[tuple[int, torch.device, tuple[int, int]], Layout] = field(default_factory=dict)
@@ -76,17 +89,20 @@ class QuantPlan:
         bits: Tensor,
         impact: Tensor | None = None,
         *,
+        gains: Tensor | None = None,
         basis: Mapping[int, Tensor] | None = None,
         calibration: Mapping[str, Any] | None = None,
         profile: Tensor | None = None,
         **options: Any,
     ) -> "QuantPlan":
-        """A plan from `[recurrent layers, value heads, key dim]` widths and impacts, bases and `PageOptions`."""
+        """A plan from `[recurrent layers, value heads, key dim]` widths and impacts, gains with the value dim in the
+        place of the key dim, bases and `PageOptions`."""
         bases = {index: matrices.half() for index, matrices in (basis or {}).items()}  # As a file holds them.
         impacts = [None] * len(bits) if impact is None else impact
+        by_layer = zip(shape.layers, bits, impacts, [None] * len(bits) if gains is None else gains.half(), strict=True)
         layouts = {
-            index: build_layout(shape.geometry, layer_bits, layer_impact, **options, basis=bases.get(index))
-            for index, layer_bits, layer_impact in zip(shape.layers, bits, impacts, strict=True)
+            index: build_layout(shape.geometry, widths, weights, **options, gains=own, basis=bases.get(index))
+            for index, widths, weights, own in by_layer
         }
         if profile is not None and (profile.shape != (2, *shape.row_shape) or not profile.float().isfinite().all()):
             raise ValueError(f"the profile must be finite and of shape {(2, *shape.row_shape)}")
@@ -106,6 +122,15 @@ class QuantPlan:
     def evaluation(self) -> dict[str, Any]:
         """The results recorded with the plan, which its card shows."""
         return json.loads(self._evaluation)
+
+    @property
+    def check(self) -> dict[str, Any] | None:
+        """The figures and the verdict of calibration's check, or `None` if the plan was never checked."""
+        return json.loads(self._check)
+
+    def with_check(self, check: Mapping[str, Any] | None) -> "QuantPlan":
+        """The verdict is worked out again from the figures, so that a file cannot claim another."""
+        return replace(self, _check=json.dumps(None if check is None else judged(check["texts"], check["max_kl"])))
 
     def with_evaluation(self, results: Mapping[str, Any]) -> "QuantPlan":
         """The same plan, with `results` added to its record. They must be fit for JSON."""
@@ -160,11 +185,11 @@ class QuantPlan:
         if (layer_idx, device, share) not in self._on_device:
             layout, (part, parts) = self._layouts[layer_idx], share
             if parts > 1:
-                bits, impact = (table.chunk(parts)[part] for table in (layout.bits, layout.impact))
+                bits, impact, gains = (x.chunk(parts)[part] for x in (layout.bits, layout.impact, layout.gains))
                 geometry = self.shape.share(parts).geometry
                 first = part * self.shape.geometry.key_heads // parts
                 basis = None if layout.basis is None else layout.basis[:, first : first + geometry.key_heads].clone()
-                layout = build_layout(geometry, bits, impact, **self.options)._replace(basis=basis)
+                layout = build_layout(geometry, bits, impact, gains=gains, **self.options)._replace(basis=basis)
             self._on_device[layer_idx, device, share] = layout.to(device)
         return self._on_device[layer_idx, device, share]
 
@@ -174,6 +199,8 @@ class QuantPlan:
             tensors[f"layers.{index}.bits"], tensors[f"layers.{index}.impact"] = layer.bits.byte(), layer.impact
             if (basis := self._layouts[index].basis) is not None:
                 tensors[f"layers.{index}.basis"] = basis[0].mT.half().contiguous()
+        if ((gains := torch.stack([layout.gains for layout in self._layouts.values()])) != 1).any():
+            tensors["gains"] = gains.half()
         return tensors
 
     def write(self, folder: str | os.PathLike[str]) -> Path:
@@ -181,7 +208,9 @@ class QuantPlan:
         tensors = self._tensors()
         settings = {name: x if isinstance(x, str) else json.dumps(x) for name, x in self.options.items()}
         with_basis = [index for index, layout in self._layouts.items() if layout.basis is not None]
-        settings |= {"calibration": self._calibration, "basis_layers": json.dumps(with_basis)}
+        settings |= {"calibration": self._calibration, "check": self._check, "basis_layers": json.dumps(with_basis)}
+        if "gains" in tensors:
+            settings["has_gains"] = "true"
         if self.profile is not None:
             tensors["profile"], settings["has_profile"] = self.profile.float().contiguous(), "true"
         return PLAN_FILE.write(
@@ -235,12 +264,14 @@ class QuantPlan:
             shape,
             stacked("bits", torch.uint8),
             stacked("impact", torch.float32),
+            gains=read_gains(get_tensor, metadata, shape),
             basis=read_bases(get_tensor, metadata, shape),
             calibration=json.loads(metadata["calibration"]),
             profile=get_tensor("profile") if "has_profile" in metadata else None,
             method=metadata["method"],
             **options,
         )
+        plan = plan.with_check(json.loads(metadata.get("check", "null")))
         return plan.with_evaluation(json.loads(metadata.get("evaluation", "{}")))
 
     def __eq__(self, other: object) -> bool:

@@ -42,6 +42,11 @@ class StateShape:
         """The shape of a tensor with one number for each key row of the model."""
         return len(self.layers), self.geometry.value_heads, self.geometry.key_dim
 
+    @property
+    def column_shape(self) -> tuple[int, int, int]:
+        """The same for each value column."""
+        return len(self.layers), self.geometry.value_heads, self.geometry.value_dim
+
     def can_share(self, processes: int) -> bool:
         """Whether tensor-parallel processes can divide the heads. Each gets a copy of Mamba2's only group."""
         geometry = self.geometry
