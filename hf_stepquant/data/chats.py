@@ -1,7 +1,8 @@
 """Conversations, in the layouts that datasets and APIs' logs have them, as text."""
 
 import json
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
@@ -49,15 +50,34 @@ def turns_of(cell: Any, column: str) -> list[Mapping[str, Any]]:
     return [_turn(given, column) for given in _decoded(cell, list, f"Each cell of {column!r} {_MEND}")]
 
 
-def chat_text(turns: list[Mapping[str, Any]], tools: Any, tokenizer: Any) -> str:
-    """A model with no chat template reads the turns as plain lines."""
+def chat_text(turns: list[Mapping[str, Any]], tools: Any, tokenizer: Any, prompts: bool = False) -> str:
+    """A model with no chat template reads the turns as plain lines. `prompts` adds the start of a reply."""
     if turns and tokenizer.chat_template:
         problem = "The tools must be a list of JSON objects."
         tools = [_decoded(tool, dict, problem) for tool in _decoded(tools or [], list, problem)]
         try:
-            return tokenizer.apply_chat_template(turns, tools=tools or None, tokenize=False)
+            return tokenizer.apply_chat_template(
+                turns, tools=tools or None, add_generation_prompt=prompts, tokenize=False
+            )
         except Exception as error:  # A template is a program, and can raise anything.
             raise ValueError(f"The chat template cannot render it: {str(error).removesuffix('.')}.") from error
     parts = (x for turn in turns for x in (turn["content"] if isinstance(turn["content"], list) else [turn["content"]]))
     texts = (part.get("text") if isinstance(part, Mapping) else part for part in parts)
     return "\n".join(str(text) for text in texts if text)
+
+
+def exchanges(turns: list[Mapping[str, Any]], tools: Any, tokenizer: Any) -> Iterator[tuple[str, str]]:
+    """The chat's text as a server meets it: a prompt, the reply that the assistant writes to it, and so on."""
+    whole, done = chat_text(turns, tools, tokenizer), 0
+    for number in (number for number, turn in enumerate(turns) if number and turn["role"] == "assistant"):
+        try:
+            texts = chat_text(turns[:number], tools, tokenizer, True), chat_text(turns[: number + 1], tools, tokenizer)
+        except ValueError:  # Some templates take only a whole chat. The turn then counts as part of the next prompt.
+            continue
+        start, end = (len(os.path.commonprefix([whole, text])) for text in texts)  # noqa: RUF071
+        # A template may write the last reply differently from earlier ones, such as with its reasoning.
+        if isinstance(content := turns[number]["content"], str) and (place := whole.find(content.strip(), start)) >= 0:
+            end = max(end, place + len(content.strip()))
+        if done < start < end:
+            yield whole[done:start], whole[start:end]
+            done = end

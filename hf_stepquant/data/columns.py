@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from .chats import chat_text, turns_of
+from .chats import chat_text, exchanges, turns_of
 from .files import CSV_RULES
 from .rows import column_names, find_column, is_blank, naming_row, plain_text
 
@@ -18,6 +18,7 @@ _LAYOUTS = (
     ("instruction", "input", "output"),
     ("instruction", "output"),
 )
+_HELD_CHATS = (2, 4, 8, 16)  # counted from 1, and spaced so that a short file keeps most of its chats
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]+([eE][-+]?\d+)?\s*")
 _IDENTIFIER = re.compile(r"\s*[!-~]*\s*")
 
@@ -32,11 +33,16 @@ class Texts:
 
     Attributes:
         used: The columns that have been read so far.
+        held_back: If `holds_back`, the text and the `exchanges` of each chat that has been left out so far.
     """
 
-    def __init__(self, rows: Iterable[Any], source: str, tokenizer: Any, column: str | None) -> None:
+    def __init__(
+        self, rows: Iterable[Any], source: str, tokenizer: Any, column: str | None, holds_back: bool = False
+    ) -> None:
         self._rows, self._source, self._tokenizer, self._chosen = rows, source, tokenizer, column
         self.used: dict[str, None] = {}
+        self.held_back: list[tuple[str, list[tuple[str, str]]]] = []
+        self._holds_back, self._chats = holds_back, 0
 
     def __iter__(self) -> Iterator[str]:
         for number, row in enumerate(self._rows, start=1):
@@ -93,4 +99,11 @@ class Texts:
             else:
                 turns.append({"role": role, "content": str(cell)})
         tools = row.get(find_column(row, ("tools", "functions")) or "tools")
-        return chat_text(turns, None if is_blank(tools) else tools, self._tokenizer)
+        tools = None if is_blank(tools) else tools
+        text = chat_text(turns, tools, self._tokenizer)
+        if self._holds_back and turns:
+            self._chats += 1
+            if self._chats in _HELD_CHATS and (found := list(exchanges(turns, tools, self._tokenizer))):
+                self.held_back.append((plain_text(text), [(plain_text(x), plain_text(y)) for x, y in found]))
+                return ""
+        return text

@@ -1,6 +1,7 @@
 """Turning what a user calls data into `[N, T]` token ids."""
 
-from collections.abc import Iterable, Iterator
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,20 +10,31 @@ from torch import Tensor
 
 from .columns import Texts
 from .files import PIECE_CHARACTERS
+from .passages import DECODED, LENGTH, Passage, chat_passage, passages_of
 from .rows import open_rows
 from .tokenizer import saved_tokenizer
 
 # Segments are drawn from a pool this many times their size, at the start of the data: all of WikiText-2 by default.
 _POOL_FACTOR = 64
 _LONGEST_SEGMENT = 2**17  # or the model's context, if that is longer
+# With no text to spare, rows of at least this many tokens give up this share to the check.
+_SHORTEST_CUT, _CUT_SHARE = 128, 1 / 8
 
 
 class Samples(NamedTuple):
-    """Token ids, a few words that say where they came from, and the columns that were read if it was a table."""
+    """Token ids, a few words that say where they came from, and the columns that were read if it was a table.
+
+    Attributes:
+        length: Of a row, before any of it was held back.
+        held_back: Passages of the data for a plan's check. Only `calibration_samples` gives them.
+    """
 
     token_ids: Tensor
     source: str
     column: str | None
+    length: int
+    tokenizer: Any
+    held_back: Sequence[Passage]
 
 
 def load_samples(
@@ -36,18 +48,63 @@ def load_samples(
     column: str | None = None,
 ) -> Samples:
     """Text gives `sets` times `num_samples` segments. The first set is the same however many follow."""
+    return _load(model, data, tokenizer, num_samples, seq_len, seed, sets, column, holds_back=False)
+
+
+def calibration_samples(
+    model: Any, data: Any, tokenizer: Any, column: str | None, num_samples: int, seq_len: int, seed: int
+) -> Samples:
+    """The check gets a few chats, or else text that is in no segment, or else the ends of the rows."""
+    samples = _load(model, data, tokenizer, num_samples, seq_len, seed, 1, column, holds_back=True)
+    if samples.tokenizer is None:
+        with contextlib.suppress(ValueError):  # Token ids need none. Far text then has no prose and no code.
+            samples = samples._replace(tokenizer=saved_tokenizer(model))
+    if samples.held_back:
+        return samples
+    if (length := (rows := samples.token_ids).shape[1]) < _SHORTEST_CUT:
+        return samples._replace(held_back=passages_of("the calibration text", rows))
+    cut = min(int(length * _CUT_SHARE), DECODED)
+    return samples._replace(token_ids=rows[:, :-cut], held_back=passages_of("held-back text", rows, cut))
+
+
+def vocabulary_of(model: Any) -> int:
+    return model.config.get_text_config(decoder=True).vocab_size
+
+
+def _load(
+    model: Any,
+    data: Any,
+    tokenizer: Any,
+    num_samples: int,
+    seq_len: int,
+    seed: int,
+    sets: int,
+    column: str | None,
+    holds_back: bool,
+) -> Samples:
+    held_back: list[Passage] = []
     if holds_token_ids(data):
-        samples = Samples(_as_token_ids(data), "token ids", None)
+        token_ids, source, column = _as_token_ids(data), "token ids", None
     else:
         check_segments(model.config, num_samples, seq_len)
         (rows, source), tokenizer = open_rows(data), tokenizer or saved_tokenizer(model)
-        texts = Texts(rows, source, tokenizer, column)
+        texts = Texts(rows, source, tokenizer, column, holds_back)
         pool = _tokenize(texts, tokenizer, _POOL_FACTOR * num_samples * seq_len)
-        samples = Samples(_draw_segments(pool, num_samples, seq_len, seed, sets), source, ", ".join(texts.used) or None)
-    vocabulary = model.config.get_text_config(decoder=True).vocab_size
-    if samples.token_ids.min() < 0 or samples.token_ids.max() >= vocabulary:
-        raise ValueError(f"The token ids must be from 0 to {vocabulary - 1}. Use the model's own tokenizer.")
-    return samples
+        while texts.held_back and len(pool) < num_samples * seq_len:  # The segments come first.
+            pool += _tokenize(texts.held_back.pop()[:1], tokenizer, num_samples * seq_len)
+        (token_ids, spare), column = (
+            _draw_segments(pool, num_samples, seq_len, seed, sets),
+            ", ".join(texts.used) or None,
+        )
+        held_back = [x for _, exchanges in texts.held_back if (x := chat_passage(exchanges, tokenizer)).ends]
+        if holds_back and not held_back and len(spare) >= LENGTH:
+            held_back = passages_of("held-back text", spare.unfold(0, LENGTH, LENGTH))
+    for tokens in (token_ids, *(passage.token_ids for passage in held_back)):
+        if tokens.min() < 0 or tokens.max() >= vocabulary_of(model):
+            raise ValueError(
+                f"The token ids must be from 0 to {vocabulary_of(model) - 1}. Use the model's own tokenizer."
+            )
+    return Samples(token_ids, source, column, token_ids.shape[1], tokenizer, held_back)
 
 
 def check_segments(config: Any, num_samples: int, seq_len: int) -> None:
@@ -110,7 +167,8 @@ def _tokenize(texts: Iterable[str], tokenizer: Any, enough: int) -> list[int]:
     return tokens
 
 
-def _draw_segments(pool: list[int], num_samples: int, seq_len: int, seed: int, sets: int) -> Tensor:
+def _draw_segments(pool: list[int], num_samples: int, seq_len: int, seed: int, sets: int) -> tuple[Tensor, Tensor]:
+    """The segments, and all the other tokens in their order."""
     if not pool:
         raise ValueError("The text is empty. Pass data that holds text.")
     available, wanted = len(pool) // seq_len, sets * num_samples
@@ -121,5 +179,6 @@ def _draw_segments(pool: list[int], num_samples: int, seq_len: int, seed: int, s
             f"The text is too short: it has {len(pool):,} tokens, and {wanted} segments of {seq_len:,}{purpose} need "
             f"{wanted * seq_len:,}. Pass more text, or {smaller}."
         )
-    segments = torch.tensor(pool[: available * seq_len], device="cpu").view(available, seq_len)
-    return segments[np.random.default_rng(seed).permutation(available)[:wanted]]
+    tokens, order = torch.tensor(pool, device="cpu"), np.random.default_rng(seed).permutation(available)
+    segments, rest = tokens[: available * seq_len].view(available, seq_len), tokens[available * seq_len :]
+    return segments[order[:wanted]], torch.cat([segments[np.sort(order[wanted:])].flatten(), rest])

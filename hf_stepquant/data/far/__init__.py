@@ -1,0 +1,44 @@
+"""Text that is unlike the user's: prose in five scripts, code, loops and repeated random tokens.
+
+Calibration reads one set, so that no row is starved because the user's text never used it. The check reads another.
+Both files were written for this package, by a language model.
+"""
+
+import re
+from importlib import resources
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_PURPOSES = ("calibration", "check")
+
+
+def _written(purpose: str, tokenizer: Any) -> dict[str, list[int]]:
+    text = resources.files(__name__).joinpath(f"{purpose}.txt").read_text("utf-8")
+    _, *parts = re.split(r"^=== (\w+)\n", text, flags=re.MULTILINE)
+    encoded = (tokenizer(part, add_special_tokens=False, verbose=False)["input_ids"] for part in parts[1::2])
+    return dict(zip(parts[::2], encoded, strict=True))
+
+
+def far_text(purpose: str, tokenizer: Any, vocabulary: int, shape: tuple[int, int], seed: int) -> dict[str, Tensor]:
+    """Token ids of that shape for each kind of text. With no tokenizer, there are only the loops and random tokens."""
+    (rows, length), generator = shape, np.random.default_rng([seed, _PURPOSES.index(purpose)])
+    written = {} if tokenizer is None else _written(purpose, tokenizer)
+    # A tokenizer may drop a script that it does not know.
+    written = {kind: tokens for kind, tokens in written.items() if tokens and max(tokens) < vocabulary}
+    words = written.get("English", range(vocabulary))
+    vocabulary = vocabulary if tokenizer is None else min(vocabulary, tokenizer.vocab_size)
+    runs = {kind: [np.roll(x, -row * len(x) // rows) for row in range(rows)] for kind, x in written.items()}
+    runs["a loop"] = [generator.choice(words, 3) for _ in range(rows)]
+    runs["repeated random tokens"] = [generator.integers(vocabulary, size=max(length // 4, 1)) for _ in range(rows)]
+    return {
+        kind: torch.from_numpy(np.stack([np.resize(x, length) for x in each])).long() for kind, each in runs.items()
+    }
+
+
+def far_samples(tokenizer: Any, vocabulary: int, own_tokens: int, seed: int) -> Tensor:
+    """Two calibration samples, each with two pieces of every kind. They have up to 2,048 tokens."""
+    kinds = far_text("calibration", tokenizer, vocabulary, (4, min(max(own_tokens // 16, 16), 128)), seed)
+    return torch.stack(list(kinds.values()), dim=1).view(2, -1)
