@@ -251,7 +251,7 @@ def resolve_plan(config: Any, plan: QuantPlan | str | os.PathLike[str] | None) -
         _told_uncalibrated[id(config)] = config
         logger.warning(
             "This model has no STEPQuant plan, so its state uses 8-bit codes (%.1f bits a value). For a smaller state, "
-            "run hf_stepquant.attach(model, hf_stepquant.calibrate(model, bits=6)).",
+            "run hf_stepquant.attach(model, hf_stepquant.calibrate(model)).",
             plan.bits_per_value,
         )
     return plan

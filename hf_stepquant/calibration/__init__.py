@@ -1,18 +1,25 @@
 """From a model and some text to a plan."""
 
+import functools
+import logging
 from pathlib import Path
 from typing import Any
 
-from ..data.samples import load_samples
+from ..data.far import far_samples
+from ..data.samples import Samples, calibration_samples, vocabulary_of
 from ..model import likeness
 from ..model.checks import check_layers
 from ..model.families import state_shape
 from ..plan import QuantPlan
+from ..plan.check import has_failed, verdict
 from . import paper, readout
+from .checking import check_limit, checked_plan
 from .passes.prefill import Prefills
-from .statistics import Statistics, budgeted_part, check_budget, pivot_count, rounding_settings
+from .statistics import Statistics, budgeted_part, budgets_to_try, pivot_count, rounding_settings
 
 __all__ = ["Statistics", "calibrate", "collect_statistics"]
+
+logger = logging.getLogger("hf_stepquant")
 
 
 def calibrate(
@@ -21,7 +28,9 @@ def calibrate(
     *,
     tokenizer: Any = None,
     column: str | None = None,
-    bits: float = 6,
+    bits: float | None = None,
+    check: bool = True,
+    max_kl: float | None = None,
     method: str = "readout",
     window: int | None = None,
     equal_layers: bool = False,
@@ -32,15 +41,19 @@ def calibrate(
     seq_len: int = 2048,
     seed: int = 0,
 ) -> QuantPlan:
-    """Measure `model` on `data`, and return a plan for its recurrent state. The model is left as it was.
+    """Measure `model` on `data`, and return a checked plan for its recurrent state. The model is left as it was.
 
     Args:
-        data: Token ids `[N, T]`, which are used as given; strings; a `datasets` dataset or its name; or a text, JSON,
-            CSV or Parquet file. By default, the training split of WikiText-2.
+        data: Token ids `[N, T]`; strings; a `datasets` dataset or its name; or a text, JSON, CSV or Parquet file. By
+            default, the training split of WikiText-2. A little is held back for the check.
         tokenizer: Needed for text. By default, the one saved with the model.
         column: The column of a table that holds the text or the conversations, if its name is not a usual one.
         bits: For "readout", a ceiling from 2 to 12 on all the bits that a request holds per state value. For "paper",
-            the nominal 4 or 6, which leaves out scales and half of each pivot.
+            the nominal 4 or 6, which leaves out scales and half of each pivot. By default, the smallest from 6 up that
+            passes the check, or a ValueError if none does. A budget that is named is kept, with a warning if it fails.
+        check: Decode the plan beside FP32, BF16 and INT8 states, and keep the verdict in `plan.check`. Without it, or
+            with "paper", the default budget is 6.
+        max_kl: The most KL that passes on `data`, in nats a token. By default 0.001.
         method: "readout", or "paper" for STEPQuant as published.
         window: Round once in this many tokens. By default the best for the budget; always 1 for "paper".
         equal_layers: Make every layer meet the budget by itself, for vLLM, which gives them all one page size.
@@ -54,20 +67,22 @@ def calibrate(
     """
     shape = state_shape(model.config)
     part = budgeted_part(shape, method, equal_layers, tensor_parallel)
-    check_budget(part, method, bits, window, pivot_count(shape, method, pivots))
-    statistics = collect_statistics(
-        model,
-        data,
-        tokenizer=tokenizer,
-        column=column,
-        method=method,
-        basis=basis,
-        pivots=pivots,
-        num_samples=num_samples,
-        seq_len=seq_len,
-        seed=seed,
+    budgets = budgets_to_try(part, method, bits, window, pivot_count(shape, method, pivots))
+    check_limit(max_kl, check)
+    check_layers(model, shape)
+    samples = calibration_samples(model, data, tokenizer, column, num_samples, seq_len, seed)
+    statistics = measure(model, samples, method, basis, pivots, seed)
+    plan_at = functools.partial(
+        statistics.plan, window=window, equal_layers=equal_layers, tensor_parallel=tensor_parallel
     )
-    return statistics.plan(bits, window=window, equal_layers=equal_layers, tensor_parallel=tensor_parallel)
+    if not check:
+        return plan_at(budgets[0])
+    plan = checked_plan(model, samples, plan_at, budgets, bits is not None or method == "paper", max_kl, seed)
+    if has_failed(plan.check):
+        logger.warning(
+            "%s With the default method and no budget, calibrate finds one that passes.", verdict(plan.check)
+        )
+    return plan
 
 
 def collect_statistics(
@@ -83,16 +98,24 @@ def collect_statistics(
     seq_len: int = 2048,
     seed: int = 0,
 ) -> Statistics:
-    """The part of `calibrate` that runs the model. `Statistics.plan` then gives a plan for any budget."""
+    """The part of `calibrate` that measures the model. `Statistics.plan` then gives a plan for any budget."""
+    check_layers(model, shape := state_shape(model.config))
+    pivot_count(shape, method, pivots)
+    samples = calibration_samples(model, data, tokenizer, column, num_samples, seq_len, seed)
+    return measure(model, samples, method, basis, pivots, seed)
+
+
+def measure(model: Any, samples: Samples, method: str, basis: bool, pivots: int | None, seed: int) -> Statistics:
     shape = state_shape(model.config)
-    check_layers(model, shape)
-    pivots = pivot_count(shape, method, pivots)
-    token_ids, source, column = load_samples(model, data, tokenizer, num_samples, seq_len, seed, column=column)
-    prefills = Prefills(model, shape, token_ids, seed)
-    measured = paper.measure(prefills, pivots) if method == "paper" else readout.measure(prefills, basis)
-    settings = {"data": source, "num_samples": len(token_ids), "seq_len": token_ids.shape[1], "seed": seed}
-    if column is not None:
-        settings["column"] = column
+    own, pivots = Prefills(model, shape, samples.token_ids, seed), pivot_count(shape, method, pivots)
+    if method == "paper":
+        measured = paper.measure(own, pivots)
+    else:
+        far = far_samples(samples.tokenizer, vocabulary_of(model), samples.token_ids.numel(), seed)
+        measured = readout.measure(own, Prefills(model, shape, far, seed), basis)
+    settings = {"data": samples.source, "num_samples": len(samples.token_ids), "seq_len": samples.length, "seed": seed}
+    if samples.column is not None:
+        settings["column"] = samples.column
     if signs := likeness.weight_signs(model.named_modules(), shape.layers):
         settings[likeness.FIELD] = signs
     if name := model.name_or_path:  # Cards are published, so a folder's path is left out.

@@ -1,26 +1,32 @@
 """The readout method's statistics: each row is weighed by what its error does to later predictions.
 
 In GDN and Mamba2, half of the samples shape a basis for each layer. The other half measure the rows with it and
-without, so a basis that only fits the samples that shaped it is not taken.
+without, so a basis that only fits the samples that shaped it is not taken. Everything is measured on the user's
+text and on far text, and then mixed.
 """
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .basis import balanced_basis
+from .gains import balanced_gains, column_energy
 from .paper import lifetime
 from .passes.adjoint import DRAWS, row_weights
 from .passes.prefill import Prefills, ReadoutErrors
-from .passes.sensitivity import head_sensitivity
+from .passes.sensitivity import column_information, head_sensitivity
 from .passes.tracing import Trace
 from .widths import READOUT_WIDTHS, error_at
 
 # Layers' inputs are collected, up to this many bytes, so that one backward sweep serves several layers.
 _WAITING_NBYTES = 2**28
+# Far text's share of every measurement. On the KDA demo model, this costs a fifth more KL on the user's text, and takes
+# away half to two thirds of that on other scripts.
+_FAR_SHARE = 0.3
 # Other text may write or read any direction, so each gets this share of its head's mean energy and weight on top.
 _DOUBT = 0.01
 # A basis costs time and memory, so it must divide a layer's error by this much, with codes of this mean width.
@@ -58,9 +64,9 @@ def _run(prefills: Prefills, purpose: str, visit: Callable[[Trace], None], *, mo
     return prefills.team.total(total) / len(prefills.token_ids)
 
 
-def _shape_bases(prefills: Prefills, sensitivity: Tensor) -> Tensor:
-    geometry = prefills.shape.geometry
-    held = prefills.zeros(geometry.key_dim, dtype=torch.float32)
+def _moments(prefills: Prefills) -> Tensor:
+    """`[2, layers, Hv, K, K]`: the mean second moments of what the states hold, and of what reads them."""
+    held = prefills.zeros(prefills.shape.geometry.key_dim, dtype=torch.float32)
 
     def visit(trace: Trace) -> None:
         total = held.new_zeros(held.shape[1:], device=trace.key.device)
@@ -68,27 +74,39 @@ def _shape_bases(prefills: Prefills, sensitivity: Tensor) -> Tensor:
             total.baddbmm_(state[0], state[0].mT)
         held[trace.layer] += total.cpu()
 
-    read = _run(prefills, "a basis", visit, moments=True) * sensitivity[..., None].float()
-    pairs = zip(prefills.team.total(held), read, strict=True)
-    return torch.stack([balanced_basis(*pair, geometry.key_heads) for pair in pairs])
+    read = _run(prefills, "a basis", visit, moments=True)
+    return torch.stack([prefills.team.total(held) / prefills.num_states, read])
 
 
-def _with_doubt(weight: Tensor, distortion: Tensor, mean_weight: Tensor, mean_energy: Tensor) -> tuple[Tensor, Tensor]:
-    """Add `_DOUBT` of the head's mean to each row's weight and energy. The energy is the distortion at 0 bits."""
-    energy = distortion[..., :1]
-    return weight + _DOUBT * mean_weight, distortion * (1 + _DOUBT * mean_energy / energy.clamp(min=1e-100))
+def _shape_bases(own: Prefills, far: Prefills, sensitivity: Tensor) -> Tensor:
+    held, read = _moments(own).lerp_(_moments(far), _FAR_SHARE)
+    pairs = zip(held, read * sensitivity[..., None].float(), strict=True)
+    return torch.stack([balanced_basis(*pair, own.shape.geometry.key_heads) for pair in pairs])
 
 
-def measure(prefills: Prefills, with_basis: bool) -> dict[str, Any]:
-    """The fields of a `Statistics`."""
-    shape, (samples, length) = prefills.shape, prefills.token_ids.shape
-    sensitivity, bases = head_sensitivity(prefills), None
-    if with_basis and not shape.geometry.row_gate and samples > 1:
-        bases = _shape_bases(prefills.part(slice(samples // 2), states=32 * (samples // 2)), sensitivity)
-        prefills = prefills.part(slice(samples // 2, None))
-    errors, errors_in_basis = (ReadoutErrors(prefills, READOUT_WIDTHS) for _ in range(2))
+class _Rows(NamedTuple):
+    """`[layers, Hv, K]` weights, and each row's distortion at each width. That at 0 bits is the row's energy."""
+
+    weight: Tensor
+    distortion: Tensor
+
+    def with_doubt(self, mean_weight: Tensor, mean_energy: Tensor) -> "_Rows":
+        energy = self.distortion[..., :1].clamp(min=1e-100)
+        return _Rows(self.weight + _DOUBT * mean_weight, self.distortion * (1 + _DOUBT * mean_energy / energy))
+
+    def mixed_with(self, far: "_Rows") -> "_Rows":
+        """A row's cost is its weight times its energy. The costs are mixed, since a text reads what it has written."""
+        distortion = self.distortion.lerp(far.distortion, _FAR_SHARE)
+        own_cost, far_cost = (rows.weight * rows.distortion[..., 0] for rows in (self, far))
+        weight = own_cost.lerp(far_cost, _FAR_SHARE) / distortion[..., 0]
+        return _Rows(torch.where(distortion[..., 0] > 0, weight, self.weight), distortion)
+
+
+def _measure_rows(prefills: Prefills, bases: Tensor | None) -> tuple[list[_Rows], Tensor, Tensor]:
+    """The rows as they are and in any bases, the mean log decay, and the means of β and β²."""
+    shape, errors, errors_in_basis = prefills.shape, *(ReadoutErrors(prefills, READOUT_WIDTHS) for _ in range(2))
     log_retention, sharers = prefills.zeros(), shape.geometry.value_heads // shape.geometry.key_heads
-    strengths = log_retention.new_zeros(2, *shape.row_shape[:2], 1)  # The sums of β and β².
+    strengths = log_retention.new_zeros(2, *shape.row_shape[:2], 1)
 
     def visit(trace: Trace) -> None:
         errors.add(trace)
@@ -100,31 +118,44 @@ def measure(prefills: Prefills, with_basis: bool) -> dict[str, Any]:
         strengths[:, trace.layer] += torch.stack([beta, beta.square()]).mean(1).cpu()
 
     read = _run(prefills, "row weights and distortion", visit, moments=bases is not None)
-    weight, distortion = read if bases is None else read.diagonal(dim1=-2, dim2=-1).double(), errors.mean()
-    mean_weight, mean_energy = weight.mean(-1, keepdim=True), distortion[..., :1].mean(-2, keepdim=True)
-    weight, distortion = _with_doubt(weight, distortion, mean_weight, mean_energy)
+    plain = _Rows(read if bases is None else read.diagonal(dim1=-2, dim2=-1).double(), errors.mean())
+    mean_weight, mean_energy = plain.weight.mean(-1, keepdim=True), plain.distortion[..., :1].mean(-2, keepdim=True)
+    rows = [plain.with_doubt(mean_weight, mean_energy)]
+    if bases is not None:
+        weight, stretch = prefills.zeros(), prefills.zeros()
+        for layer, matrices in enumerate(bases):
+            inverse = matrices.double().inverse().repeat_interleave(sharers, dim=0)
+            weight[layer], stretch[layer] = (
+                (inverse * (read[layer].double() @ inverse)).sum(-2),
+                inverse.square().sum(-2),
+            )
+        rows.append(_Rows(weight, errors_in_basis.mean()).with_doubt(mean_weight * stretch, mean_energy))
+    return rows, *(prefills.team.total(x) / len(prefills.token_ids) for x in (log_retention, strengths))
 
-    taken = {}
-    for layer, (matrices, errors_there) in enumerate(
-        () if bases is None else zip(bases, errors_in_basis.mean(), strict=True)
-    ):
-        inverse = matrices.double().inverse().repeat_interleave(sharers, dim=0)
-        weight_there = (inverse * (read[layer].double() @ inverse)).sum(-2)
-        there = _with_doubt(
-            weight_there, errors_there, mean_weight[layer] * inverse.square().sum(-2), mean_energy[layer]
-        )
-        plain, changed = (
-            error_at((sensitivity[layer] * weights)[..., None] * distortions, _JUDGED_BITS)
-            for weights, distortions in ((weight[layer], distortion[layer]), there)
-        )
+
+def measure(own: Prefills, far: Prefills, with_basis: bool) -> dict[str, Any]:
+    """The fields of a `Statistics`, from the user's samples and from two of far text."""
+    shape, (samples, length) = own.shape, own.token_ids.shape
+    energy = column_energy(own.part(slice(2), length=512)).lerp(column_energy(far.part(slice(1))), _FAR_SHARE)
+    gains = balanced_gains(energy, information := column_information(own))
+    own, far = replace(own, gains=gains), replace(far, gains=gains)
+    sensitivity, bases = head_sensitivity(information, gains), None
+    if with_basis and not shape.geometry.row_gate and samples > 1:
+        bases = _shape_bases(own.part(slice(samples // 2), 32 * (samples // 2)), far.part(slice(1)), sensitivity)
+        own, far = own.part(slice(samples // 2, None)), far.part(slice(1, None))
+    own_rows, log_retention, (beta, squared) = _measure_rows(own, bases)
+    rows = list(map(_Rows.mixed_with, own_rows, _measure_rows(far, bases)[0]))
+
+    (weight, distortion), taken = rows[0], {}
+    for layer, matrices in enumerate(() if bases is None else bases):
+        costs = ((sensitivity[layer] * x.weight[layer])[..., None] * x.distortion[layer] for x in rows)
+        plain, changed = (error_at(cost, _JUDGED_BITS) for cost in costs)
         if plain > _LEAST_GAIN * changed:
-            taken[shape.layers[layer]], (weight[layer], distortion[layer]) = matrices, there
+            taken[shape.layers[layer]] = matrices
+            weight[layer], distortion[layer] = rows[1].weight[layer], rows[1].distortion[layer]
 
     # A head that is written gently and hardly decays keeps an error for longer than a sample lasts, so its weight is
     # scaled up by the ratio. It also needs wide rows, or its small updates would round away.
-    log_retention, (beta, squared) = (
-        prefills.team.total(x) / len(prefills.token_ids) for x in (log_retention, strengths)
-    )
     erasure = (2 * beta - squared) * shape.geometry.traits.erases / shape.geometry.key_dim
     memory = 1 / (erasure - 2 * log_retention).clamp(min=1 / _HORIZON) / length  # in samples
     beyond = memory.clamp(min=1)
@@ -138,8 +169,9 @@ def measure(prefills: Prefills, with_basis: bool) -> dict[str, Any]:
         "impact": (weight * sensitivity * beyond * filling).clamp(1e-30, 1e30).float(),
         "lifetime": lifetime(log_retention),
         "distortion": distortion,
-        "pivot_rows": prefills.zeros().bool(),
+        "pivot_rows": own.zeros().bool(),
         "widths": READOUT_WIDTHS,
         "basis": taken,
+        "gains": gains,
         "density": (beta.square() / squared).nan_to_num(1).clamp(1e-6, 1)[..., 0],
     }

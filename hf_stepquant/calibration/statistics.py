@@ -14,15 +14,16 @@ from torch import Tensor
 from hf_stepquant_kernels import METHODS, WIDTHS
 from hf_stepquant_kernels.basis import with_inverse
 
-from ..plan import QuantPlan, StateShape, read_bases
+from ..plan import QuantPlan, StateShape, read_bases, read_gains
 from ..plan.tensor_file import TensorFile
 from . import paper
 from . import widths as readout
 
-STATISTICS_FILE = TensorFile("statistics", version=2, summed_from=2)
+STATISTICS_FILE = TensorFile("statistics", version=3, summed_from=2)
 # Between these budgets old facts fade, unless rows keep their length. Above them they do not fade. Below them rounding
 # errors are so large that they would drown recent facts, unless rows shrink a little at each flush.
 _FADING_FROM, _FADING_UNDER = 4, 6
+_BUDGETS = (6, 6.5, 7, 7.5, 8, 8.5, 9, 10, 11, 12)  # those that are tried when none is named
 _MOST_PROCESSES = 8  # The GPUs of one node.
 _DTYPES = {"impact": torch.float32, "lifetime": torch.float64, "distortion": torch.float64, "pivot_rows": torch.bool}
 
@@ -38,6 +39,7 @@ class Statistics:
         pivot_rows: The rows that the paper's method keeps in FP16 in a KDA model.
         basis: The key basis of each layer that has one. That layer's rows were measured in it.
         density: `[recurrent layers, value heads]`, the share of tokens at which a head is written. `None` is all.
+        gains: FP16 `[recurrent layers, value heads, value dim]`, or `None` for 1. The rows were measured with them.
     """
 
     shape: StateShape
@@ -50,6 +52,7 @@ class Statistics:
     widths: tuple[int, ...] = WIDTHS
     basis: dict[int, Tensor] = field(default_factory=dict)
     density: Tensor | None = None
+    gains: Tensor | None = None
 
     def plan(
         self,
@@ -59,7 +62,7 @@ class Statistics:
         equal_layers: bool = False,
         tensor_parallel: int | None = None,
     ) -> QuantPlan:
-        """The plan that `calibrate` gives for these arguments."""
+        """The plan that `calibrate` gives for these arguments, but unchecked."""
         shape, pivots = self.shape, self.settings["pivots"]
         part = budgeted_part(shape, self.method, equal_layers, tensor_parallel)
         if self.method == "paper":
@@ -89,6 +92,7 @@ class Statistics:
             window=window,
             update_bits=update_bits,
             keeps_length=keeps_length,
+            gains=self.gains,
             basis=self.basis,
             calibration=settings,
             profile=profile,
@@ -105,6 +109,8 @@ class Statistics:
         }
         if self.density is not None:
             tensors["density"], metadata["has_density"] = self.density, "true"
+        if self.gains is not None:
+            tensors["gains"], metadata["has_gains"] = self.gains, "true"
         return STATISTICS_FILE.write(folder, tensors, metadata)
 
     @classmethod
@@ -130,9 +136,12 @@ class Statistics:
         density = get_tensor("density").double() if "has_density" in metadata else None
         if density is not None and (density.shape != shape.row_shape[:2] or not ((density > 0) & (density <= 1)).all()):
             raise ValueError(f"density must be above 0, at most 1, and of shape {shape.row_shape[:2]}")
-        return cls(
-            shape, metadata["method"], settings, **tensors, widths=tuple(map(int, widths)), basis=basis, density=density
-        )
+        optional: dict[str, Any] = {
+            "basis": basis,
+            "density": density,
+            "gains": read_gains(get_tensor, metadata, shape),
+        }
+        return cls(shape, metadata["method"], settings, **tensors, widths=tuple(map(int, widths)), **optional)
 
 
 def rounding_settings(shape: StateShape, method: str) -> dict[str, bool]:
@@ -168,8 +177,10 @@ def budgeted_part(shape: StateShape, method: str, equal_layers: bool, tensor_par
     return shape.share(processes)
 
 
-def check_budget(shape: StateShape, method: str, bits: float, window: int | None, pivots: int) -> None:
+def budgets_to_try(shape: StateShape, method: str, bits: float | None, window: int | None, pivots: int) -> list[float]:
+    """The budget that is named, or else those that the shape can meet. The paper's method has only one from 6 up."""
     if method == "paper":
-        paper.check_budget(shape, bits, window, pivots)
-    else:
-        readout.check_budget(shape, bits, window)
+        paper.check_budget(shape, bits := 6 if bits is None else bits, window, pivots)
+        return [bits]
+    readout.check_budget(shape, _BUDGETS[-1] if bits is None else bits, window)
+    return [each for each in _BUDGETS if readout.can_meet(shape, each, window)] if bits is None else [bits]

@@ -52,10 +52,14 @@ def _spare_steps(shape: StateShape, bits: float, window: int, update_bits: int, 
     return max(budget - least_nbytes(shape, window, update_bits, narrowest) - padding, 0) // step_nbytes
 
 
+def can_meet(shape: StateShape, bits: float, window: int | None, narrowest: int = 0) -> bool:
+    return _spare_steps(shape, bits, 1 if window is None else window, 8, narrowest) >= 0
+
+
 def check_budget(shape: StateShape, bits: float, window: int | None, narrowest: int = 0) -> None:
     if not isinstance(bits, int | float | np.number) or not MIN_BITS <= bits <= MAX_BITS:
         raise ValueError(f"A budget of {bits!r} bits cannot be met. bits must be from {MIN_BITS} to {MAX_BITS}.")
-    if _spare_steps(shape, bits, 1 if window is None else window, 8, narrowest) < 0:
+    if not can_meet(shape, bits, window, narrowest):
         least = math.ceil(800 * least_nbytes(shape, window or 1, 8, max(narrowest, 1)) / shape.values) / 100
         raise ValueError(
             f"A budget of {bits} bits cannot be met: with a window of {window or 1}, the narrowest codes and their "

@@ -4,24 +4,15 @@ import torch
 from torch import Tensor
 
 from hf_stepquant_kernels import PIVOT
-from hf_stepquant_kernels.numerics import HALF_MAX, HALF_MIN
+from hf_stepquant_kernels.numerics import HALF_MAX
 
-
-def _scale(x: Tensor) -> Tensor:
-    return x.clamp(HALF_MIN, HALF_MAX).half().float()
-
-
-def round_rows(state: Tensor, bits: int | Tensor) -> Tensor:
-    """Symmetric integers with one FP16 scale a key row."""
-    top = 2 ** (bits - 1) - 1
-    scale = _scale(state.abs().amax(-1, keepdim=True) / top)
-    return (state / scale).round().clamp(-top, top) * scale
+from ..calibration.checking.rounding import half_scale, round_rows
 
 
 def round_dual_scale(state: Tensor, bits: int) -> Tensor:
     """DSQ: the paper's row and column scales, with no row impact and no refit."""
-    top, rows = 2 ** (bits - 1) - 1, _scale(state.abs().mean(-1, keepdim=True).sqrt())
-    scale = rows * _scale((state.abs() / (rows * top)).amax(-2, keepdim=True))
+    top, rows = 2 ** (bits - 1) - 1, half_scale(state.abs().mean(-1, keepdim=True).sqrt())
+    scale = rows * half_scale((state.abs() / (rows * top)).amax(-2, keepdim=True))
     return (state / scale).round().clamp(-top, top) * scale
 
 

@@ -10,11 +10,11 @@ from torch import Tensor
 from hf_stepquant_kernels import PIVOT
 
 from ..calibration import Statistics, collect_statistics
+from ..calibration.checking.rounding import round_integers
 from ..layers.attention import attention_options
-from ..model.rules import reoriented
 from ..plan import QuantPlan, StateShape
 from ..plan.budget import least_nbytes
-from .baselines import round_dual_scale, round_mixed_rows, round_rows
+from .baselines import round_dual_scale, round_mixed_rows
 from .side_by_side import StateFormat
 
 SWEEP_BITS = (2, 2.5, 3, 3.5, 4, 4.5, 5, 6, 7, 8, 10)
@@ -59,14 +59,8 @@ def plain_formats(shape: StateShape) -> list[Contender]:
     geometry = shape.geometry
 
     def integer(bits: int) -> Contender:
-        """A scale for each row as transformers holds the state, which in Mamba2 is a channel."""
         stored = bits + 16 / (geometry.key_dim if geometry.traits.transposed else geometry.value_dim)
-        return _simulated(
-            f"INT{bits}",
-            "integer",
-            stored,
-            lambda state, _: reoriented(round_rows(reoriented(state, geometry), bits), geometry),
-        )
+        return _simulated(f"INT{bits}", "integer", stored, lambda state, _: round_integers(state, geometry, bits))
 
     floats = [_simulated("BF16", "float", 16, lambda state, _: state.bfloat16().float())]
     if not geometry.traits.erases:  # Mamba2 models are often served with it.

@@ -8,6 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from ..cache import plan_for
+from ..calibration.checking import mean_divergences
+from ..data.passages import passages_of
 from ..data.rows import WIKITEXT
 from ..data.samples import holds_token_ids, load_samples
 from ..model.checks import check_layers
@@ -47,7 +49,8 @@ def evaluate_plan(
         attention: As for the cache. The report then gives what it costs alone, and together with the plan.
         baselines: Also measure the paper's method, baselines and ablations, at the nominal budget nearest the plan's.
         sweep: Also measure both methods over their budgets.
-        max_kl: Name the smallest budget of the sweep whose mean KL is at most this. Implies `sweep`.
+        max_kl: Say whether the plan's mean KL is at most this, beyond the model's own noise, and name the smallest
+            budget of the sweep whose KL is. For a plan that fails, only a larger one is named. Implies `sweep`.
         sweep_plans: The plans to sweep, in the place of those that would be calibrated here.
         calibration_data: What those other plans are calibrated on. By default, further segments of `data`.
         prompt_length: How many tokens of each segment are read at once, before decoding starts.
@@ -62,7 +65,8 @@ def evaluate_plan(
     shared = calibrates and calibration_data is None
     if not holds_token_ids(data):
         check_prompt_length(seq_len, prompt_length)
-    token_ids, source, column = load_samples(model, data, tokenizer, num_samples, seq_len, seed, 1 + shared, column)
+    samples = load_samples(model, data, tokenizer, num_samples, seq_len, seed, 1 + shared, column)
+    token_ids, source, column = samples[:3]
     check_prompt_length(token_ids.shape[1], prompt_length)
 
     contenders = under_test(plan, attention)
@@ -84,9 +88,13 @@ def evaluate_plan(
     report = {"data": source, "sequences": len(token_ids), "prompt_length": prompt_length, "steps": steps}
     report |= {"column": column, "states": states, "warnings": warnings}
     if max_kl is not None:
+        ((_, (noise,)),) = mean_divergences(model, passages_of("", token_ids), ["noise"], "Measuring noise").values()
+        passed = states[1]["kl"]["value"] - float(noise) <= max_kl
         offered = (state for state in states if state["budget"] and (not budgets or state["group"] == "readout"))
-        within = [state for state in offered if state["kl"]["value"] <= max_kl]
-        report |= {"max_kl": max_kl, "smallest": min(within, key=lambda state: state["bits"], default=None)}
+        within = [state for state in offered if state["kl"]["value"] - noise <= max_kl]
+        within = [state for state in within if passed or state["bits"] > plan.bits_per_value]
+        report |= {"max_kl": max_kl, "noise": float(noise), "passed": passed}
+        report["smallest"] = min(within, key=lambda state: state["bits"], default=None)
     return report
 
 

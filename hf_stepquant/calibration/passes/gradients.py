@@ -15,7 +15,8 @@ RMS_EPS = 1e-6  # Of the norm that follows each head.
 
 
 def head_gradients(model: Any, shape: StateShape, token_ids: Tensor, draws: Tensor) -> Tensor:
-    """`[B, layers, Hv]`: the Fisher information of a relative error in each head's output, for `[B, T]` tokens.
+    """`[B, layers, Hv, V]`: the Fisher information of a relative error in each column of a head's output, for
+    `[B, T]` tokens.
 
     `draws` are uniform numbers that pick each next token from the model's own prediction. No gradient passes through a
     recurrence, which spares its memory and its backward kernel.
@@ -40,8 +41,8 @@ def head_gradients(model: Any, shape: StateShape, token_ids: Tensor, draws: Tens
         gradients = torch.autograd.grad(log_probs.gather(-1, labels).sum(), outputs)
 
     def information(size: Tensor, gradient: Tensor) -> Tensor:
-        power = size[..., 0].square()
-        each = (gradient.float().square().mean(-1) * (power + RMS_EPS)).mean(1) * (power / (power + RMS_EPS)).mean(1)
+        power = size.square()
+        each = (gradient.float().square() * (power + RMS_EPS)).mean(1) * (power / (power + RMS_EPS)).mean(1)
         is_whole = head_share(each.shape[1], shape.geometry.value_heads)[1] == 1
         return (each if is_whole else gather_heads(each, 1, model)).cpu()
 

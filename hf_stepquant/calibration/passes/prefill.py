@@ -4,6 +4,7 @@ Nothing is kept from one layer's visit to the next but sums. A measurement that 
 takes another pass: 64 states of a 27B model would be 9 GiB.
 """
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -23,21 +24,29 @@ from .tracing import CHUNK, Trace, trace_layers
 MAX_STATES, ROUNDED_STATES = 64, 2
 
 
+@dataclasses.dataclass(eq=False)
 class Prefills:
-    def __init__(self, model: Any, shape: StateShape, token_ids: Tensor, seed: int, states: int = MAX_STATES) -> None:
-        self.model, self.shape, self.token_ids, self.seed = model, shape, token_ids, seed
-        self.team = Team(model)
-        samples, length = token_ids.shape
+    """The states that a visit sees are multiplied by any `[layers, Hv, V]` `gains`, as a page would hold them."""
+
+    model: Any
+    shape: StateShape
+    token_ids: Tensor
+    seed: int
+    states: int = MAX_STATES
+    gains: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        self.team, (samples, length) = Team(self.model), self.token_ids.shape
         stride = min(CHUNK, max(length // 4, 1))
         places = [(sample, stop) for sample in range(samples) for stop in range(stride, length + 1, stride)]
         self.stops: list[list[int]] = [[] for _ in range(samples)]
-        chosen = [places[index] for index in np.random.default_rng(seed).permutation(len(places))[:states]]
+        chosen = [places[index] for index in np.random.default_rng(self.seed).permutation(len(places))[: self.states]]
         for sample, stop in chosen:
             self.stops[sample].append(stop)
         self.num_states, self._rounded = len(chosen), chosen[:ROUNDED_STATES]
 
-    def part(self, samples: slice, states: int = MAX_STATES) -> "Prefills":
-        return Prefills(self.model, self.shape, self.token_ids[samples], self.seed, states)
+    def part(self, samples: slice, states: int = MAX_STATES, length: int | None = None) -> "Prefills":
+        return dataclasses.replace(self, token_ids=self.token_ids[samples, :length], states=states)
 
     def samples(self, purpose: str) -> Iterator[int]:
         """This process's samples. `team.total` turns a sum over them into the sum over all."""
@@ -51,6 +60,9 @@ class Prefills:
                     f"Layer {self.shape.layers[trace.layer]} gave NaN or infinite values on the calibration data. "
                     "Check the model's weights, or load it in BF16 or FP32."
                 )
+            if self.gains is not None:
+                gains = self.gains[trace.layer, :, None].to(trace.size)
+                trace = trace._replace(states=[state * gains for state in trace.states])
             visit(trace._replace(rounded=[n for n, stop in enumerate(stops) if (sample, stop) in self._rounded]))
 
         stops = sorted(self.stops[sample]) if states else ()

@@ -1,4 +1,4 @@
-"""How much the model's predictions depend on each head, by one backward pass over each of some short segments."""
+"""How much the model's predictions depend on each head and column, by backward passes over some short segments."""
 
 import logging
 
@@ -27,9 +27,10 @@ def _segments(prefills: Prefills, index: int) -> Tensor:
     return torch.stack([text, torch.from_numpy(drawn).repeat(_REPEATS)[: len(text)].to(text)])
 
 
-def head_sensitivity(prefills: Prefills) -> Tensor:
-    """`[layers, Hv, 1]`, of mean 1: the KL that a relative error in a head's output causes."""
-    team, mine = prefills.team, torch.zeros(2, *prefills.shape.row_shape[:2], dtype=torch.float64, device="cpu")
+def column_information(prefills: Prefills) -> Tensor:
+    """`[2, layers, Hv, V]`: the KL that a relative error in a column of a head's output causes, on text and on random
+    tokens. All ones if it cannot be measured."""
+    team, mine = prefills.team, torch.zeros(2, *prefills.shape.column_shape, dtype=torch.float64, device="cpu")
     try:
         for index in range(team.rank, min(_SEGMENTS, 4 * len(prefills.token_ids)), team.size):
             segments = _segments(prefills, index)
@@ -37,9 +38,15 @@ def head_sensitivity(prefills: Prefills) -> Tensor:
             draws = torch.from_numpy(np.stack([each.random(segments.shape[1]) for each in generators]))
             mine += head_gradients(prefills.model, prefills.shape, segments, draws)
     except RuntimeError as error:  # Some quantised weights have no backward pass.
-        logger.warning("All heads count alike in this plan, since gradients cannot be taken: %s", error)
+        logger.warning("All heads and columns count alike in this plan, since gradients cannot be taken: %s", error)
         mine[:] = torch.nan
     total = team.total(mine)
+    return total if total.isfinite().all() else torch.ones_like(total)
+
+
+def head_sensitivity(information: Tensor, gains: Tensor) -> Tensor:
+    """`[layers, Hv, 1]`, of mean 1: the same for an error that is spread evenly over a head's columns in its page."""
+    total = (information / gains.double().square()).mean(-1)
     shares = (total / total.mean((1, 2), keepdim=True)).mean(0)
     shares = (shares + _FLOOR) ** _TRUST if shares.isfinite().all() else torch.ones_like(shares)
     return (shares / shares.mean())[..., None]

@@ -1,0 +1,131 @@
+"""Decoding known tokens with several state formats, in one pass of the model.
+
+A layer's inputs depend only on earlier layers and tokens. So each recurrent layer can take its states through all the
+tokens, one at a time and rounding as it would in a server, before the next layer starts. That gives what decoding
+gives, but reads the weights once, and holds the states of only one layer.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_stepquant_kernels import Geometry, Token, normalize
+
+from ...layers.intercept import listening
+from ...layers.packed import PackedLayer
+from ...layers.state import Workspace
+from ...layers.step import run_packed, start_packed
+from ...model.calling import evaluating, input_device
+from ...model.families import state_shape
+from ...model.rules import Call
+from ...plan import QuantPlan
+from .rounding import ROUNDINGS
+
+# Each of two runs in a model's dtype rounds a layer's output its own way. Moving one by up to this many epsilons before
+# it is rounded makes them differ as much as two independent roundings do. In FP32 it is a whole epsilon, as between
+# sums that are taken in another order.
+_DITHER = 0.25
+
+
+def _turns(token: Token, ends: Sequence[int]) -> Iterator[tuple[bool, Token]]:
+    """Whether each run of tokens is decoded, and the run."""
+    for number, (start, end) in enumerate(pairwise((0, *ends))):
+        yield number % 2 == 1, Token(*(x[:, start:end] for x in token))
+
+
+def _steps(state: Tensor, token: Token, unit_keys: bool, geometry: Geometry) -> Iterator[Tensor]:
+    """Take a dense state through the tokens in place, and yield each FP32 output."""
+    sharers = state.shape[1] // token.key.shape[2]
+    query, key = ((normalize(x) if unit_keys else x.float()).repeat_interleave(sharers, 2) for x in token[:2])
+    readers, overlaps = torch.stack([key, query], dim=3), (query * key).sum(-1, keepdim=True)
+    decays = token.log_decay.float().exp().reshape(*token.beta.shape, -1, 1)
+    inputs = readers, overlaps, decays, token.value.float(), token.beta.float()[..., None]
+    for reader, overlap, decay, value, beta in zip(*(x.unbind(1) for x in inputs), strict=True):
+        held, read = (reader @ state.mul_(decay)).unbind(2)
+        update = beta * (value - held if geometry.traits.erases else value)
+        state.addcmul_(reader[:, :, 0, :, None], update[:, :, None])
+        yield read.addcmul(overlap, update) * geometry.query_scale
+
+
+def _run_dense(call: Call, ends: Sequence[int], geometry: Geometry, name: str) -> Tensor:
+    """`name` is "FP32", "noise" or a key of `ROUNDINGS`."""
+    state, outputs, rounding = None, [], ROUNDINGS.get(name)
+    for is_decoded, token in _turns(call.token, ends):
+        if is_decoded:
+            assert state is not None
+            steps = (output[:, None] for output in _steps(state, token, call.unit_keys, geometry))
+        else:
+            output, state = call.run_stock(token, state)
+            state, steps = state.float().contiguous(), iter([output.float()])
+        for output in steps:
+            outputs.append(output)
+            if rounding is not None:
+                state.copy_(rounding(state, geometry))
+    output, dtype = torch.cat(outputs, dim=1), call.token.value.dtype
+    if name == "noise":
+        dither = torch.empty_like(output).uniform_(-1, 1, generator=torch.Generator(output.device).manual_seed(0))
+        output *= 1 + max(_DITHER * torch.finfo(dtype).eps, torch.finfo(torch.float32).eps) * dither
+    return output.to(dtype)
+
+
+def _run_plan(call: Call, ends: Sequence[int], layer: PackedLayer) -> Tensor:
+    state, outputs = None, []
+    for is_decoded, token in _turns(call.token, ends):
+        if state is None:
+            output, state = start_packed(layer, call._replace(token=token))
+        elif is_decoded:
+            output = state.decode(token, call.unit_keys)
+        else:
+            output, _ = run_packed(call._replace(token=token, state=state))
+        outputs.append(output.to(token.value.dtype))
+    return torch.cat(outputs, dim=1)
+
+
+def _divergence(exact: Tensor, logits: Tensor) -> Tensor:
+    """KL for each position, as a sum of terms that are never negative. The usual sum loses anything under 1e-7."""
+    change = (logits.float().log_softmax(-1) - exact).masked_fill_(exact.isneginf(), 0)
+    return (change.clamp(max=80).expm1_().sub_(change) * exact.exp()).sum(-1)
+
+
+def replay(
+    model: Any,
+    token_ids: Tensor,
+    ends: Sequence[int],
+    formats: Sequence[QuantPlan | str],
+    after_layer: Callable[[], Any] = lambda: None,
+) -> Tensor:
+    """`[formats, B, decoded tokens]`: the KL from an FP32 state, for `[B, T]` tokens.
+
+    Args:
+        ends: As in a `Passage`.
+        formats: Plans, keys of `ROUNDINGS`, or "noise" for an FP32 state whose outputs round another way.
+    """
+    shape, workspace, every = state_shape(model.config), Workspace("auto", side_stream=False), ["FP32", *formats]
+    layers = iter(shape.layers)
+
+    def listen(call: Call) -> tuple[Tensor, None]:
+        index, shares = next(layers), zip(*(x.split(len(token_ids)) for x in call.token), strict=True)
+        calls = (call._replace(token=Token(*share)) for share in shares)
+        outputs = [
+            _run_dense(each, ends, shape.geometry, kind)
+            if isinstance(kind, str)
+            else _run_plan(each, ends, PackedLayer(kind, index, workspace, 1))
+            for kind, each in zip(every, calls, strict=True)
+        ]
+        after_layer()
+        return torch.cat(outputs), None
+
+    decoded = torch.cat([torch.arange(*span, device="cpu") for span in zip(ends[::2], ends[1::2], strict=True)])
+    with evaluating(model), listening(shape, listen):
+        batch = token_ids.repeat(len(every), 1).to(input_device(model))
+        logits = model(input_ids=batch, use_cache=False, logits_to_keep=decoded).logits
+    if next(layers, None) is not None:
+        raise RuntimeError("Some recurrent layers did not call transformers' own recurrence.")
+    rows = []
+    for first, *others in logits.unflatten(0, (len(every), -1)).unbind(1):  # One row's FP32 logits at a time.
+        exact = first.float().log_softmax(-1)
+        rows.append(torch.stack([_divergence(exact, other) for other in others]))
+    return torch.stack(rows, dim=1).cpu().double()
