@@ -5,17 +5,20 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+import torch
 from rich.console import Console
 
 import hf_stepquant as sq
 from hf_stepquant.cache import plan_for
+from hf_stepquant.calibration.statistics import budgeted_part
+from hf_stepquant.calibration.widths import can_meet
 from hf_stepquant.data.questions import read_questions
 from hf_stepquant.data.samples import check_segments
 from hf_stepquant.evaluation import compare_answers, evaluate_plan, evaluate_recall, plot_drift, plot_recall, plot_sweep
 from hf_stepquant.evaluation.contenders import SWEEP_BITS
 from hf_stepquant.evaluation.quality import check_prompt_length
 from hf_stepquant.model.binding import marked_default, marked_digest
-from hf_stepquant.plan.budget import least_nbytes
+from hf_stepquant.plan import StateShape
 
 from .engines.target import Target
 from .loading import Source, data_source, parse_attention
@@ -23,13 +26,31 @@ from .reporting import Report, table
 from .statistics import read_statistics
 
 
-def _plans_for(target: Target, model: str, config: Any, source: str) -> list[sq.QuantPlan]:
-    """The very plans that `calibrate --statistics` would make for the engine, over the sweep's budgets."""
+def _budgets(part: StateShape) -> list[float]:
+    return [bits for bits in SWEEP_BITS if can_meet(part, bits, None)]
+
+
+def _engine_sweep(target: Target, model: str, config: Any, source: str) -> tuple[list[sq.QuantPlan], list[str]]:
+    """The very plans that `calibrate --statistics` would make for the engine, and its options for them."""
     statistics = read_statistics(source, model, config, "readout", {})
     target.check(statistics.shape)
-    least = 8 * least_nbytes(statistics.shape.share(target.tensor_parallel), 1, width=1)
-    budgets = (bits for bits in SWEEP_BITS if bits * statistics.shape.share(target.tensor_parallel).values >= least)
-    return [target.plan(config, statistics, bits) for bits in budgets]
+    plans = [target.plan(config, statistics, x) for x in _budgets(statistics.shape.share(target.tensor_parallel))]
+    return plans, [*target.options(), "--statistics", source]
+
+
+def _own_sweep(plan: sq.QuantPlan, source: str) -> tuple[list[sq.QuantPlan] | None, list[str]]:
+    """The same for the plan at other budgets, if the statistics that made it lie beside it."""
+    try:
+        statistics = sq.Statistics.from_pretrained(source)
+    except FileNotFoundError:
+        return None, []
+    impact = torch.stack([layer.impact for layer in plan.layers.values()])
+    if plan.method != "readout" or not torch.equal(statistics.impact, impact):
+        return None, []
+    equal, processes = "equal_layers" in plan.calibration, plan.calibration.get("tensor_parallel")
+    budgets = _budgets(budgeted_part(plan.shape, plan.method, equal, processes))
+    plans = [statistics.plan(bits, equal_layers=equal, tensor_parallel=processes) for bits in budgets]
+    return plans, [*["--equal-layers", "--tensor-parallel", str(processes)] * equal, "--statistics", source]
 
 
 def run(
@@ -53,8 +74,9 @@ def run(
         check_segments(config, quality["num_samples"], quality["seq_len"])
         check_prompt_length(quality["seq_len"], quality["prompt_length"])
         quality |= {name: data_source(quality[name]) for name in ("data", "calibration_data")}
+    options: list[str] = []
     if quality is not None and quality["sweep"] and target.engine is not None:
-        quality["sweep_plans"] = _plans_for(target, source.name, config, home)
+        quality["sweep_plans"], options = _engine_sweep(target, source.name, config, home)
     if recall is not None:
         recall["calibration_data"] = data_source(recall["calibration_data"])
     if answers is not None:  # A mistake in this file should not surface after an hour of decoding.
@@ -78,8 +100,9 @@ def run(
     if answers is not None:
         report["answers"] = {"data": os.path.basename(answers["data"]), **compare_answers(model, **answers, **common)}
     if quality is not None:
-        report["quality"] = evaluate_plan(model, **quality, **common)
-        report["quality"]["engine_options"] = [*target.options(), "--statistics", home] if target.engine else []
+        if quality["max_kl"] is not None and target.engine is None and quality["calibration_data"] is None:
+            quality["sweep_plans"], options = _own_sweep(plan, home)
+        report["quality"] = {**evaluate_plan(model, **quality, **common), "engine_options": options}
         if plots is not None:
             report["plots"] = [str(plot(report["quality"], plots)) for plot in (plot_sweep, plot_drift)]
     if recall is not None:
@@ -150,8 +173,16 @@ def _show_quality(console: Console, quality: Report) -> None:
     console.print(table(title, ("State", "Bits", "KL", "Worst 1%", "Perplexity", "Same top"), rows, caption), "")
     if "max_kl" not in quality:
         return
+    outcome = "passes: its KL is under" if quality["passed"] else "FAILS: its KL is over"
+    sentence = f"This plan {outcome} {quality['max_kl']:g}, beyond the model's own noise of {quality['noise']:.1e}."
+    console.print(sentence, style="bold" if quality["passed"] else "bold red")
+    if not quality["engine_options"]:
+        console.print("The sweep's plans were calibrated afresh, so its budgets hold only for plans from such text.")
     if (best := quality["smallest"]) is None:
-        console.print(f"No budget of the sweep has a KL under {quality['max_kl']:g}.", style="bold")
+        console.print(
+            f"No {'larger ' * (not quality['passed'])}budget of the sweep has a KL under {quality['max_kl']:g}.",
+            style="bold",
+        )
         return
     options = f"--bits {best['budget']:g}" + " --method paper" * (best["group"] == "paper")
     options = f"{options} {shlex.join(quality['engine_options'])}".strip()

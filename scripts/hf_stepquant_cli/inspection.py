@@ -17,6 +17,7 @@ from hf_stepquant.inspection.memory import TOO_LARGE
 from hf_stepquant.inspection.published import HUB_IDS, PUBLISHED
 from hf_stepquant.model.binding import marked_digest
 from hf_stepquant.model.families import state_shape
+from hf_stepquant.plan.check import FIGURES, has_failed, verdict
 
 from .engines.target import Target
 from .engines.verdict import judge, show_verdict
@@ -100,7 +101,8 @@ def run(
         if plots is not None:
             drawn.append(plot_memory(config, plan, report["memory"], plots))
         budget = plan.calibration.get("bits", 6)
-        options = ["--bits", f"{budget:g}", *["--method", "paper"] * (plan.method == "paper")] if planning else None
+        named = [*["--bits", f"{budget:g}"] * (bits is not None), *["--method", "paper"] * (plan.method == "paper")]
+        options = named if planning else None
         if target.problem(plan.shape) is None:
             if planning and plan.method == "readout":
                 plan = target.plan(config, synthetic_statistics(plan.shape, plan.method), budget)
@@ -122,6 +124,16 @@ def summary(plan: Report) -> str:
     )
 
 
+def show_check(console: Console, check: Report | None) -> None:
+    if check is not None:
+        rows = (
+            [text["kind"], *(f"{text[name]:.1e}" for name in FIGURES), "yes" if text["passed"] else "NO"]
+            for text in check["texts"]
+        )
+        console.print("", table("KL from an FP32 state, in nats a token", ("Text", *FIGURES.values(), "Passes"), rows))
+    console.print(verdict(check), style="bold red" if has_failed(check) else "bold")
+
+
 def _show_memory(console: Console, memory: Report) -> None:
     sides = memory["fp32"], memory["bf16"], memory["packed"]
     rows = [[label, *(size(side[name]) for side in sides)] for name, label in _MEMORY_ROWS.items()]
@@ -139,6 +151,8 @@ def show(console: Console, report: Report, is_served: bool) -> None:
     console.print(summary(plan))
     for name, value in {**plan["calibration"], **plan["evaluation"]}.items():
         console.print(f"  {name}: {value}", style="dim")
+    if not report["estimated"]:
+        show_check(console, plan["check"])
     parts = (
         [name, f"{nbytes:,}", f"{nbytes / plan['nbytes']:.1%}"] for name, nbytes in plan["parts"].items() if nbytes
     )

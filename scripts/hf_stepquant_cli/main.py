@@ -73,14 +73,21 @@ def main(
 def calibrate(
     context: typer.Context,
     model: Model,
-    bits: Annotated[float, Option(help="A ceiling on the bits a state value, 2 to 12. 4 or 6 for the paper's.")] = 6,
+    bits: Annotated[
+        float | None,
+        Option(help="Bits a state value, 2 to 12. 4 or 6 for the paper's. By default, the least from 6 that passes."),
+    ] = None,
+    check: Annotated[bool | None, Option(help="Decode the plan and judge it. On, except with --statistics.")] = None,
+    max_kl: Annotated[
+        float | None, Option(help="The most KL that passes, 0.001 by default. If given, failing gives status 1.")
+    ] = None,
     method: Annotated[Method, Option(help="paper is STEPQuant as published.")] = "readout",
     window: Annotated[int | None, Option(help="Round once in this many tokens. By default, the best.")] = None,
     basis: Annotated[bool, Option(help="Hold GDN and Mamba2 states in a basis: more exact, but slower.")] = True,
     pivots: Annotated[int | None, Option(help="The paper's FP16 heads or rows. By default, its share.")] = None,
     output: Annotated[Path | None, Option(file_okay=False, help="A folder. By default, the model's own.")] = None,
     default: Annotated[bool | None, Option(help="Make plain generate() use the plan. By default, as it was.")] = None,
-    statistics: Annotated[str | None, Option(help="An earlier calibration's folder. Then no model runs.")] = None,
+    statistics: Annotated[str | None, Option(help="An earlier calibration's folder, to use its measurements.")] = None,
     engine: ForEngine = None,
     drafts: Drafts = 0,
     kv_cache_dtype: KvCacheDtype = "auto",
@@ -113,7 +120,10 @@ def calibrate(
     _refuse_for_engine(given, engine)
     given.refuse("equal_layers", engine is Engine.sglang, "with --engine sglang, which lets layers differ")
     given.refuse("private base_model", push is None, "without --push")
-    given.refuse("device dtype tokenizer trust_tokenizer_code", statistics, "with --statistics, since no model runs")
+    given.refuse("max_kl", check is False, "with --no-check")
+    check = (statistics is None or max_kl is not None) if check is None else check
+    loading = "device dtype tokenizer trust_tokenizer_code"
+    given.refuse(loading, statistics and not check, "with --statistics and no --check, since no model runs")
     source, hub = (
         Source(model, device, dtype, revision, tokenizer, trust_tokenizer_code),
         {"private": private or None, "base_model": base_model},
@@ -123,7 +133,9 @@ def calibrate(
     measuring = {"method": method, "pivots": pivots, "basis": basis, "column": column, "seed": seed}
     measuring |= {"num_samples": num_samples, "seq_len": seq_len}
     arguments = source, data, statistics, target, output, default, push, hub, budget, measuring, given.named
-    run_command(lambda: run(*arguments), show, as_json)
+    report = run_command(lambda: run(*arguments, check, max_kl), show, as_json)
+    if max_kl is not None and not report["plan"]["check"]["passed"]:
+        raise typer.Exit(1)
 
 
 @app.command()
@@ -188,7 +200,7 @@ def evaluate(
     seed: Seed = 0,
     baselines: Annotated[bool, _in("Comparing", "Measure the paper's method, baselines and ablations too.")] = True,
     sweep: Annotated[bool, _in("Comparing", "Measure and plot both methods at every budget.", "--sweep")] = False,
-    max_kl: Annotated[float | None, _in("Comparing", "Sweep, and name the smallest budget under this KL.")] = None,
+    max_kl: Annotated[float | None, _in("Comparing", "Fail over this KL, and name a budget under it.")] = None,
     calibration_data: Annotated[str | None, _in("Comparing", "For those plans. By default, more of --data.")] = None,
     engine: ForEngine = None,
     tensor_parallel: Annotated[int, _in("The engine", "Its processes.", min=1)] = 1,
@@ -249,7 +261,9 @@ def evaluate(
     plots = plots or (Path("stepquant-plots") if sweep or recall else None)
     arguments = source, plan, (attention, attention_bits), quality, probes, questions, tasks
     target = Target(engine and engine.value, serve_on, tensor_parallel, drafts, kv_cache_dtype)
-    run_command(lambda: run(*arguments, batch_size, plots, record, target), show, as_json)
+    report = run_command(lambda: run(*arguments, batch_size, plots, record, target), show, as_json)
+    if max_kl is not None and not report["quality"]["passed"]:
+        raise typer.Exit(1)
 
 
 @app.command()
