@@ -18,6 +18,7 @@ from sglang.srt.runtime_context import (
 )
 
 from hf_stepquant.model.likeness import warning_about
+from hf_stepquant.plan.check import has_failed, verdict
 from hf_stepquant_engine import NO_PLAN, publish
 from hf_stepquant_engine.families import attention_layers, attention_values
 
@@ -74,10 +75,10 @@ class Worker:
 
         publish(self.plan, kernels_for(torch.device(configurator.device)))
         logger.log(
-            logging.INFO if self.plan.calibration else logging.WARNING,
+            logging.INFO if self.plan.calibration and not has_failed(self.plan.check) else logging.WARNING,
             f"STEPQuant packs the recurrent state at {self.plan.bits_per_value:.2f} bits a value: "
             f"{described(costs.slot, slots)}. With a BF16 state it is {described(costs.bf16_slot)}, and with FP32 "
-            f"{described(fp32_slot)}." + f" {NO_PLAN}." * (not self.plan.calibration),
+            f"{described(fp32_slot)}. {verdict(self.plan.check)}" + f" {NO_PLAN}." * (not self.plan.calibration),
         )
         return left
 

@@ -9,6 +9,7 @@ from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
 
 from hf_stepquant import QuantPlan
 from hf_stepquant.calibration.statistics import STATISTICS_FILE
+from hf_stepquant.plan.check import verdict
 from hf_stepquant_engine import NO_PLAN, Settings
 
 from . import option_of
@@ -54,5 +55,6 @@ def gain_of(config: Any, plan: QuantPlan, kv_cache_config: Any) -> str:
     packed, bf16, fp32 = (f"{size / 2**20:,.1f} MiB and {fitting * sizes[0] / size:,.1f} fit" for size in sizes)
     return (
         f"STEPQuant packs the recurrent state at {plan.bits_per_value:.2f} bits a value. A request of "
-        f"{predicted['context']:,} tokens takes {packed}. With a BF16 state it is {bf16}, and with FP32 {fp32}."
+        f"{predicted['context']:,} tokens takes {packed}. With a BF16 state it is {bf16}, and with FP32 {fp32}. "
+        f"{verdict(plan.check)}"
     )

@@ -9,6 +9,7 @@ from vllm.platforms import current_platform
 
 from hf_stepquant import QuantPlan
 from hf_stepquant.plan import StateShape
+from hf_stepquant.plan.check import has_failed
 from hf_stepquant_engine import Frame, load_plan, publish
 from hf_stepquant_engine.families import served_shape
 
@@ -74,4 +75,5 @@ def check_once(config: Any) -> None:
 
 
 def announce(config: Any, kv_cache_config: Any) -> None:
-    logger.info(gain_of(config, load(config)[0], kv_cache_config))
+    plan = load(config)[0]
+    (logger.warning if has_failed(plan.check) else logger.info)(gain_of(config, plan, kv_cache_config))
