@@ -109,10 +109,10 @@ def measure(model: Any, samples: Samples, method: str, basis: bool, pivots: int 
     shape = state_shape(model.config)
     own, pivots = Prefills(model, shape, samples.token_ids, seed), pivot_count(shape, method, pivots)
     if method == "paper":
-        measured = paper.measure(own, pivots)
+        measured: dict[str, Any] = paper.measure(own, pivots)
     else:
-        far = far_samples(samples.tokenizer, vocabulary_of(model), samples.token_ids.numel(), seed)
-        measured = readout.measure(own, Prefills(model, shape, far, seed), basis)
+        far = far_samples(samples.tokenizer, vocabulary_of(model), samples.token_ids.shape, seed)
+        measured = readout.measure(own, Prefills(model, shape, far, seed, title="Far text"), basis)
     settings = {"data": samples.source, "num_samples": len(samples.token_ids), "seq_len": samples.length, "seed": seed}
     if samples.column is not None:
         settings["column"] = samples.column

@@ -24,9 +24,9 @@ from .widths import READOUT_WIDTHS, error_at
 
 # Layers' inputs are collected, up to this many bytes, so that one backward sweep serves several layers.
 _WAITING_NBYTES = 2**28
-# Far text's share of every measurement. On the KDA demo model, this costs a fifth more KL on the user's text, and takes
-# away half to two thirds of that on other scripts.
-_FAR_SHARE = 0.3
+# Far text's share of the measurements. In the gains and the bases, it costs the user's text next to nothing. In the
+# widths it is lowered, until the error on the user's text, with codes of this mean width, grows by at most this factor.
+_FAR_SHARE, _FAR_BITS, _MOST_FAR_COST = 0.3, 5, 1.18
 # Other text may write or read any direction, so each gets this share of its head's mean energy and weight on top.
 _DOUBT = 0.01
 # A basis costs time and memory, so it must divide a layer's error by this much, with codes of this mean width.
@@ -94,12 +94,29 @@ class _Rows(NamedTuple):
         energy = self.distortion[..., :1].clamp(min=1e-100)
         return _Rows(self.weight + _DOUBT * mean_weight, self.distortion * (1 + _DOUBT * mean_energy / energy))
 
-    def mixed_with(self, far: "_Rows") -> "_Rows":
+    def blended(self, share: Tensor) -> "_Rows":
+        """Each row moved towards its head's mean."""
+        weight = self.weight.lerp(self.weight.mean(-1, keepdim=True), share)
+        return _Rows(weight, self.distortion.lerp(self.distortion.mean(-2, keepdim=True), share[..., None]))
+
+    def costs(self, sensitivity: Tensor) -> Tensor:
+        return (sensitivity * self.weight)[..., None] * self.distortion
+
+    def mixed_with(self, far: "_Rows", share: float) -> "_Rows":
         """A row's cost is its weight times its energy. The costs are mixed, since a text reads what it has written."""
-        distortion = self.distortion.lerp(far.distortion, _FAR_SHARE)
+        distortion = self.distortion.lerp(far.distortion, share)
         own_cost, far_cost = (rows.weight * rows.distortion[..., 0] for rows in (self, far))
-        weight = own_cost.lerp(far_cost, _FAR_SHARE) / distortion[..., 0]
+        weight = own_cost.lerp(far_cost, share) / distortion[..., 0]
         return _Rows(torch.where(distortion[..., 0] > 0, weight, self.weight), distortion)
+
+
+def _with_far_text(own: _Rows, far: _Rows, sensitivity: Tensor) -> _Rows:
+    limit = _MOST_FAR_COST * error_at(costs := own.costs(sensitivity), _FAR_BITS)
+    for step in range(24):
+        mixed = own.mixed_with(far, _FAR_SHARE * 0.8**step)
+        if error_at(costs, _FAR_BITS, mixed.costs(sensitivity)) <= limit:
+            break
+    return mixed
 
 
 def _measure_rows(prefills: Prefills, bases: Tensor | None) -> tuple[list[_Rows], Tensor, Tensor]:
@@ -130,29 +147,30 @@ def _measure_rows(prefills: Prefills, bases: Tensor | None) -> tuple[list[_Rows]
                 inverse.square().sum(-2),
             )
         rows.append(_Rows(weight, errors_in_basis.mean()).with_doubt(mean_weight * stretch, mean_energy))
-    return rows, *(prefills.team.total(x) / len(prefills.token_ids) for x in (log_retention, strengths))
+    log_retention, strengths = (prefills.team.total(x) / len(prefills.token_ids) for x in (log_retention, strengths))
+    return rows, log_retention, strengths
 
 
 def measure(own: Prefills, far: Prefills, with_basis: bool) -> dict[str, Any]:
-    """The fields of a `Statistics`, from the user's samples and from two of far text."""
+    """The fields of a `Statistics`, from the user's samples and from some of far text."""
     shape, (samples, length) = own.shape, own.token_ids.shape
-    energy = column_energy(own.part(slice(2), length=512)).lerp(column_energy(far.part(slice(1))), _FAR_SHARE)
+    half = len(far.token_ids) // 2
+    energy = column_energy(own.part(slice(2), length=512)).lerp(column_energy(far.part(slice(half))), _FAR_SHARE)
     gains = balanced_gains(energy, information := column_information(own))
     own, far = replace(own, gains=gains), replace(far, gains=gains)
     sensitivity, bases = head_sensitivity(information, gains), None
     if with_basis and not shape.geometry.row_gate and samples > 1:
-        bases = _shape_bases(own.part(slice(samples // 2), 32 * (samples // 2)), far.part(slice(1)), sensitivity)
-        own, far = own.part(slice(samples // 2, None)), far.part(slice(1, None))
+        bases = _shape_bases(own.part(slice(samples // 2), 32 * (samples // 2)), far.part(slice(half)), sensitivity)
+        own, far = own.part(slice(samples // 2, None)), far.part(slice(half, None))
     own_rows, log_retention, (beta, squared) = _measure_rows(own, bases)
-    rows = list(map(_Rows.mixed_with, own_rows, _measure_rows(far, bases)[0]))
-
-    (weight, distortion), taken = rows[0], {}
-    for layer, matrices in enumerate(() if bases is None else bases):
-        costs = ((sensitivity[layer] * x.weight[layer])[..., None] * x.distortion[layer] for x in rows)
-        plain, changed = (error_at(cost, _JUDGED_BITS) for cost in costs)
-        if plain > _LEAST_GAIN * changed:
-            taken[shape.layers[layer]] = matrices
-            weight[layer], distortion[layer] = rows[1].weight[layer], rows[1].distortion[layer]
+    far_rows, taken = _measure_rows(far, bases)[0], {}
+    if bases is not None:
+        costs = (x.mixed_with(y, _FAR_SHARE).costs(sensitivity) for x, y in zip(own_rows, far_rows, strict=True))
+        for layer, (matrices, plain, changed) in enumerate(zip(bases, *costs, strict=True)):
+            if error_at(plain, _JUDGED_BITS) > _LEAST_GAIN * error_at(changed, _JUDGED_BITS):
+                taken[shape.layers[layer]] = matrices
+                for rows, there in (own_rows, far_rows):
+                    rows.weight[layer], rows.distortion[layer] = there.weight[layer], there.distortion[layer]
 
     # A head that is written gently and hardly decays keeps an error for longer than a sample lasts, so its weight is
     # scaled up by the ratio. It also needs wide rows, or its small updates would round away.
@@ -162,11 +180,10 @@ def measure(own: Prefills, far: Prefills, with_basis: bool) -> dict[str, Any]:
     filling = 1 if shape.geometry.traits.erases else ((1 + 2 * memory) ** _FILLING_POWER).clamp(max=_MOST_FILLING)
     # Samples are too short to fill a slowly decaying head, so blend its row statistics towards their mean.
     unseen = 1 - 1 / beyond
-    weight = weight.lerp(weight.mean(-1, keepdim=True), unseen)
-    distortion = distortion.lerp(distortion.mean(-2, keepdim=True), unseen[..., None])
-    sensitivity = sensitivity.maximum(unseen)
+    importance = sensitivity.maximum(unseen) * beyond * filling
+    weight, distortion = _with_far_text(own_rows[0].blended(unseen), far_rows[0].blended(unseen), importance)
     return {
-        "impact": (weight * sensitivity * beyond * filling).clamp(1e-30, 1e30).float(),
+        "impact": (weight * importance).clamp(1e-30, 1e30).float(),
         "lifetime": lifetime(log_retention),
         "distortion": distortion,
         "pivot_rows": own.zeros().bool(),

@@ -122,7 +122,7 @@ class Statistics:
     def _parse(cls, get_tensor: Callable[[str], Tensor], metadata: dict[str, str]) -> "Statistics":
         shape, settings = StateShape.from_metadata(metadata), dict(json.loads(metadata["calibration"]))
         pivot_count(shape, metadata["method"], settings["pivots"])
-        tensors = {name: get_tensor(name) for name in _DTYPES}
+        tensors: dict[str, Any] = {name: get_tensor(name) for name in _DTYPES}
         widths = tuple(json.loads(metadata["widths"])) if "widths" in metadata else WIDTHS
         if widths not in (WIDTHS, readout.READOUT_WIDTHS if metadata["method"] == "readout" else WIDTHS):
             raise ValueError(f"the {metadata['method']} method does not measure the widths {widths}")
@@ -136,12 +136,8 @@ class Statistics:
         density = get_tensor("density").double() if "has_density" in metadata else None
         if density is not None and (density.shape != shape.row_shape[:2] or not ((density > 0) & (density <= 1)).all()):
             raise ValueError(f"density must be above 0, at most 1, and of shape {shape.row_shape[:2]}")
-        optional: dict[str, Any] = {
-            "basis": basis,
-            "density": density,
-            "gains": read_gains(get_tensor, metadata, shape),
-        }
-        return cls(shape, metadata["method"], settings, **tensors, widths=tuple(map(int, widths)), **optional)
+        tensors |= {"basis": basis, "density": density, "gains": read_gains(get_tensor, metadata, shape)}
+        return cls(shape, metadata["method"], settings, **tensors, widths=tuple(map(int, widths)))
 
 
 def rounding_settings(shape: StateShape, method: str) -> dict[str, bool]:

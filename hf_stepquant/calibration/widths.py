@@ -67,11 +67,11 @@ def check_budget(shape: StateShape, bits: float, window: int | None, narrowest: 
         )
 
 
-def error_at(costs: Tensor, bits: float) -> float:
-    """The least sum of `[..., READOUT_WIDTHS]` costs at a mean width."""
-    costs = costs.flatten(0, -2)
-    choices = Multiplier(costs, [width // 2 for width in READOUT_WIDTHS]).spend(int(len(costs) * bits / 2))
-    return float(costs.gather(1, choices[:, None]).sum())
+def error_at(costs: Tensor, bits: float, chosen_for: Tensor | None = None) -> float:
+    """The sum of `[..., READOUT_WIDTHS]` costs at a mean width, with the best widths for them or for `chosen_for`."""
+    guide = (costs if chosen_for is None else chosen_for).flatten(0, -2)
+    choices = Multiplier(guide, [width // 2 for width in READOUT_WIDTHS]).spend(int(len(guide) * bits / 2))
+    return float(costs.flatten(0, -2).gather(1, choices[:, None]).sum())
 
 
 def _roundings_a_token(density: Tensor, window: int) -> Tensor:

@@ -13,12 +13,13 @@ def judged(texts: Sequence[Mapping[str, Any]], max_kl: float) -> dict[str, Any]:
 
     A text passes if the plan is no worse than INT8 there. The user's own must also be under `max_kl`.
     """
-    records = []
+    records: list[dict[str, Any]] = []
     for text in texts:
         figures = {name: float(text[name]) for name in FIGURES}
         bound = figures["int8"] if records else min(float(max_kl), figures["int8"])
         passed = figures["kl"] - figures["noise"] <= bound
-        records.append({"kind": str(text["kind"]), "tokens": int(text["tokens"]), **figures, "passed": passed})
+        kind = "".join(filter(str.isprintable, str(text["kind"])))[:60]  # It comes from a file, and goes into logs.
+        records.append({"kind": kind, "tokens": int(text["tokens"]), **figures, "passed": passed})
     if not records:
         raise ValueError("a check must have a text")
     return {"passed": all(text["passed"] for text in records), "max_kl": float(max_kl), "texts": records}

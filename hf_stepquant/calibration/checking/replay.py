@@ -5,7 +5,7 @@ tokens, one at a time and rounding as it would in a server, before the next laye
 gives, but reads the weights once, and holds the states of only one layer.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -56,10 +56,10 @@ def _run_dense(call: Call, ends: Sequence[int], geometry: Geometry, name: str) -
     for is_decoded, token in _turns(call.token, ends):
         if is_decoded:
             assert state is not None
-            steps = (output[:, None] for output in _steps(state, token, call.unit_keys, geometry))
+            steps: Iterable[Tensor] = (output[:, None] for output in _steps(state, token, call.unit_keys, geometry))
         else:
             output, state = call.run_stock(token, state)
-            state, steps = state.float().contiguous(), iter([output.float()])
+            state, steps = state.float().contiguous(), [output.float()]
         for output in steps:
             outputs.append(output)
             if rounding is not None:

@@ -34,6 +34,7 @@ class Prefills:
     seed: int
     states: int = MAX_STATES
     gains: Tensor | None = None
+    title: str = "Calibrating"
 
     def __post_init__(self) -> None:
         self.team, (samples, length) = Team(self.model), self.token_ids.shape
@@ -51,7 +52,7 @@ class Prefills:
     def samples(self, purpose: str) -> Iterator[int]:
         """This process's samples. `team.total` turns a sum over them into the sum over all."""
         mine = range(self.team.rank, len(self.token_ids), self.team.size)
-        return iter(mine if self.team.rank else tqdm(mine, desc=f"Calibrating: {purpose}", unit="sample"))
+        return iter(mine if self.team.rank else tqdm(mine, desc=f"{self.title}: {purpose}", unit="sample"))
 
     def run(self, sample: int, visit: Callable[[Trace], None], *, states: bool) -> None:
         def visit_if_finite(trace: Trace) -> None:

@@ -38,7 +38,12 @@ def far_text(purpose: str, tokenizer: Any, vocabulary: int, shape: tuple[int, in
     }
 
 
-def far_samples(tokenizer: Any, vocabulary: int, own_tokens: int, seed: int) -> Tensor:
-    """Two calibration samples, each with two pieces of every kind. They have up to 2,048 tokens."""
-    kinds = far_text("calibration", tokenizer, vocabulary, (4, min(max(own_tokens // 16, 16), 128)), seed)
-    return torch.stack(list(kinds.values()), dim=1).view(2, -1)
+def far_samples(tokenizer: Any, vocabulary: int, own: tuple[int, ...], seed: int) -> Tensor:
+    """Up to 4,096 tokens to go with the user's samples, whose shape is `own`. Each half has two pieces of every kind.
+
+    The samples are about as long as the user's. In longer ones, slow heads would be fuller and count for too much.
+    """
+    kinds = far_text("calibration", tokenizer, vocabulary, (4, min(max(own[0] * own[1] // 16, 16), 128)), seed)
+    halves = torch.stack(list(kinds.values()), dim=1).view(2, -1)
+    length = halves.shape[1] // max(round(halves.shape[1] / max(own[1], 256)), 1)
+    return halves.unfold(1, length, length).flatten(0, 1)
