@@ -1,3 +1,4 @@
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -32,7 +33,10 @@ def device_of(backend):
 def mixed_plan(model, method, widths=(6, 8), window=3):
     shape = state_shape(model.config)
     bits = torch.stack([mixed_bits(shape.geometry, method, widths) for _ in shape.layers])
-    return sq.QuantPlan.build(shape, bits, method=method, window=1 if method == "paper" else window)
+    if method == "paper":
+        return sq.QuantPlan.build(shape, bits, method=method)
+    gains = 1 + torch.arange(math.prod(shape.column_shape)).sin().view(shape.column_shape) / 8
+    return sq.QuantPlan.build(shape, bits, gains=gains, method=method, window=window)
 
 
 @torch.no_grad()

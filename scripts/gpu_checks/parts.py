@@ -161,7 +161,7 @@ def demo_plans() -> Iterator[tuple[str, Any, torch.Tensor, sq.QuantPlan]]:
         model = AutoModelForCausalLM.from_pretrained(ASSETS / name, device_map=DEVICE)
         text = (ASSETS / "heldout.txt").read_text("utf-8")
         token_ids = AutoTokenizer.from_pretrained(ASSETS / name)(text, return_tensors="pt").input_ids.to(DEVICE)
-        plan = sq.calibrate(model, token_ids[:, -64 if SMALL else -512 :], method=method)
+        plan = sq.calibrate(model, token_ids[:, -64 if SMALL else -512 :], method=method, check=False)
         yield f"{name} {method}", model, token_ids[:, :64], plan
 
 

@@ -46,7 +46,7 @@ def main() -> None:
         contenders.append(published := paper_plan(paper, nominal))
         contenders.append(packed(f"readout, the bytes of nominal {nominal}", "readout", readout.plan(published.bits)))
     contenders += [
-        packed(f"readout, {bits} bits", "readout", readout.plan(bits)) for bits in (10, 8, 7, 6, 5.5, 5, 4, 3.5, 3, 2)
+        packed(f"readout, {bits} bits", "readout", readout.plan(bits)) for bits in (10, 8, 7.5, 7, 6, 5, 4, 3.5, 3, 2)
     ]
     contenders += [
         packed(f"{bits} bits, equal layers", "plan", readout.plan(bits, equal_layers=True)) for bits in (6, 4)

@@ -51,7 +51,9 @@ def chat() -> None:
     )
     tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", "<think>", "</think>"])
     model.resize_token_embeddings(len(tokenizer))
-    sq.attach(model, plan := sq.calibrate(model, ASSETS / "calibration.txt", tokenizer=tokenizer, num_samples=2))
+    sq.attach(
+        model, plan := sq.calibrate(model, ASSETS / "calibration.txt", tokenizer=tokenizer, num_samples=2, check=False)
+    )
     text, store, rows = (ASSETS / "heldout.txt").read_text("utf-8"), sq.PrefixStore(model), []
     messages = [{"role": "system", "content": text[:1500]}]
     for turn in range(TURNS):

@@ -19,7 +19,7 @@ if __name__ == "__main__":
     args = parser.parse_args()
     model, tokenizer = AutoModelForCausalLM.from_pretrained(args.model), AutoTokenizer.from_pretrained(args.model)
     token_ids = tokenizer(args.text.read_text("utf-8-sig"), return_tensors="pt").input_ids[:, :SPAN]
-    plan = sq.calibrate(model, args.calibration, num_samples=8)
+    plan = sq.calibrate(model, args.calibration, num_samples=8, check=False)
     floats = [contender for contender in plain_formats(plan.shape) if contender.name in ("BF16", "FP16")]
     contenders = [FP32, packed("6 bits", "plan", plan), *floats]
     divergences = score(model, token_ids.repeat(1, STEPS // SPAN), contenders, 1, 1).divergences[:, 0]

@@ -1,28 +1,40 @@
-"""Twins of a model: they compute the same function, but their states have outlier columns, as full-size models' do."""
+"""Measure state formats on a model and on its twin, which computes the same function with outlier columns in its state.
 
+Each figure is the mean KL in nats a token from the FP32 state, over teacher-forced decode steps.
+"""
+
+import argparse
 import contextlib
 import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import hf_stepquant as sq
+from hf_stepquant.calibration.checking.replay import replay
+from hf_stepquant.calibration.gains import column_energy
+from hf_stepquant.calibration.passes.prefill import Prefills
 from hf_stepquant.layers.intercept import intercept
 from hf_stepquant.model.families import RULES, state_shape
 from hf_stepquant.model.rules import modeling
 
 
 @contextlib.contextmanager
-def outlier_columns(model, factor):
+def outlier_columns(model: Any, factor: float) -> Iterator[None]:
     """One in 32 of each head's columns enters the recurrence `factor` times as large, and its output is divided."""
-    shape, running = state_shape(model.config), []
+    shape, running = state_shape(model.config), list[torch.Tensor]()
     intercept(shape.model_type)  # The package must wrap the functions first, so that it sees the large values.
     module, geometry = modeling(shape.model_type), shape.geometry
     order = torch.rand(shape.column_shape[1:], generator=torch.Generator().manual_seed(0)).argsort(-1)
     gains = torch.where(order < geometry.value_dim / 32, float(factor), 1.0)
 
-    def scaled(stock, place):
+    def scaled(stock: Callable[..., Any], place: int) -> Callable[..., Any]:
         @functools.wraps(stock)
-        def call(*arguments, **options):
+        def call(*arguments: Any, **options: Any) -> Any:
             if running:  # A function from `kernels` calls a copy of itself.
                 return stock(*arguments, **options)
             running.append(each := gains.to(arguments[place]))
@@ -39,3 +51,29 @@ def outlier_columns(model, factor):
             owner, name = (type(function), "__call__") if is_module else (module, name)
             stack.enter_context(mock.patch.object(owner, name, scaled(getattr(owner, name), place + is_module)))
         yield
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("calibration", type=Path, help="text to calibrate on")
+    parser.add_argument("text", type=Path, help="text to measure on")
+    parser.add_argument("--factor", type=float, default=25)
+    args = parser.parse_args()
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(args.model), AutoTokenizer.from_pretrained(args.model)
+    token_ids = tokenizer(args.text.read_text("utf-8-sig"), return_tensors="pt").input_ids[0, :4096].view(4, -1)
+    calibrate = functools.partial(sq.calibrate, model, args.calibration, bits=6, check=False, num_samples=8)
+    for factor in (1, args.factor):
+        with outlier_columns(model, factor):
+            sizes = column_energy(Prefills(model, state_shape(model.config), token_ids[:1], seed=0)).sqrt()
+            formats: dict[str, Any] = {"BF16": "BF16", "INT8": "INT8", "paper": calibrate(method="paper")}
+            with mock.patch("hf_stepquant.calibration.readout.balanced_gains", return_value=sizes.half() ** 0):
+                formats["no gains"] = calibrate()
+            formats["default"] = calibrate()
+            found = replay(model, token_ids, (64, 1024), list(formats.values())).mean((1, 2))
+        figures = (f"{name} {kl:.1e}" for name, kl in zip(formats, found, strict=True))
+        print(f"Largest column {(sizes.amax(-1) / sizes.median(-1).values).median():.0f}×:", ", ".join(figures))
+
+
+if __name__ == "__main__":
+    main()

@@ -10,8 +10,9 @@ import hf_stepquant_kernels as kernels
 from hf_stepquant.benchmark.dense import dense_step
 from hf_stepquant.calibration import readout
 from hf_stepquant.calibration.basis import balanced_basis
+from hf_stepquant.calibration.gains import balanced_gains
 from hf_stepquant.calibration.passes.prefill import Prefills
-from hf_stepquant.calibration.passes.sensitivity import head_sensitivity
+from hf_stepquant.calibration.passes.sensitivity import column_information, head_sensitivity
 from hf_stepquant.model.families import state_shape
 from hf_stepquant_kernels.selftest import random_basis, relative_error
 
@@ -19,7 +20,8 @@ from ..tiny import random_ids, tiny_model
 
 
 def sensitivity_of(model):
-    return head_sensitivity(Prefills(model, state_shape(model.config), random_ids(2, 16), seed=0))[..., 0]
+    information = column_information(Prefills(model, state_shape(model.config), random_ids(2, 16), seed=0))
+    return head_sensitivity(information, torch.ones(()))[..., 0]
 
 
 def test_the_basis_makes_both_moments_diagonal():
@@ -30,11 +32,29 @@ def test_the_basis_makes_both_moments_diagonal():
         assert relative_error(moments, moments * torch.eye(8)) < 0.01  # The basis is FP16.
 
 
+def test_gains_undo_a_scaling_of_columns_and_keep_a_heads_energy():
+    (energy, *information), sizes = torch.rand(3, 1, 2, 64).double() + 0.5, torch.ones(64)
+    sizes[::32] = 40
+    plain = balanced_gains(energy, information := torch.stack(information))
+    twin = balanced_gains(energy * sizes**2, information / sizes**2).double()
+    ratio = twin * sizes / plain
+    assert (ratio.amax(-1) < 1.03 * ratio.amin(-1)).all()
+    torch.testing.assert_close((energy * (sizes * twin) ** 2).sum(-1), (energy * sizes**2).sum(-1), rtol=0.02, atol=0)
+
+
+def test_a_head_that_is_never_written_gets_gains_of_1():
+    model = tiny_model("kimi_linear")
+    layer = model.model.layers[0].self_attn
+    layer.v_proj.weight.data[: layer.head_dim] = 0
+    gains = sq.collect_statistics(model, random_ids()).gains[0]
+    assert (gains[0] == 1).all() and (gains[1] != 1).any()
+
+
 def test_a_basis_that_does_not_pay_on_other_samples_is_not_taken():
     model = tiny_model("qwen3_next")
     useless = random_basis(state_shape(model.config).geometry).half()
     with mock.patch.object(readout, "balanced_basis", return_value=useless):
-        assert sq.calibrate(model, random_ids(4, 32)).shared_nbytes == 0
+        assert sq.calibrate(model, random_ids(4, 32), check=False).shared_nbytes == 0
 
 
 def test_a_head_whose_output_is_hardly_used_counts_for_little():
@@ -51,7 +71,7 @@ def test_weights_with_no_backward_pass_give_equal_heads_and_a_warning(caplog):
     model = tiny_model("kimi_linear")
     model.lm_head.register_forward_hook(lambda _, __, output: output.detach())
     assert (sensitivity_of(model) == 1).all()
-    assert "All heads count alike" in caplog.text
+    assert "All heads and columns count alike" in caplog.text
 
 
 @pytest.mark.slow
@@ -62,7 +82,7 @@ def test_a_gentle_head_that_never_decays_keeps_its_updates():
     first = model.model.layers[0].linear_attn
     first.A_log.data[0] = -50
     first.in_proj_b.register_forward_hook(lambda _, __, output: output.index_fill(-1, torch.tensor(0), -6.9))
-    layout = sq.calibrate(model, random_ids(2, 256), basis=False).layout(0)
+    layout = sq.calibrate(model, random_ids(2, 256), basis=False, check=False).layout(0)
 
     state = torch.zeros(1, 6, 128, 128)
     pages, exact = kernels.pack(state, layout, "cpu"), state[:, :1]

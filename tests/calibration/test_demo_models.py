@@ -9,7 +9,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import hf_stepquant as sq
+from hf_stepquant.calibration.checking.replay import replay
+from hf_stepquant.data.far import far_text
 from hf_stepquant.evaluation.baselines import round_rows
+from measure.outliers import outlier_columns
 
 from ..helpers import ASSETS, generate
 from ..plain_decoding import SimulatedCache, decode, divergence
@@ -70,6 +73,34 @@ def test_the_default_method_beats_the_papers_at_equal_bytes(demo, nominal, shrin
     assert 5 * demo.kl(default) < demo.kl(published) < 0.2
 
 
+def test_a_twin_with_outlier_columns_has_the_kl_of_the_plain_model(demo):
+    def kl(statistics):
+        return replay(demo.model, demo.token_ids, (PROMPT_LENGTH, LENGTH), [statistics.plan(6)]).mean()
+
+    with outlier_columns(demo.model, 25):
+        twin, without_gains = kl(demo.statistics()), kl(demo.readout)
+    assert twin < 1.4 * kl(demo.readout) < without_gains / 1.5
+
+
+def test_the_default_budget_passes_on_every_kind_of_text(demo):
+    plan = sq.calibrate(demo.model, ASSETS / "calibration.txt", num_samples=4, seq_len=512)
+    assert plan.check["passed"] and len(plan.check["texts"]) == 9
+    assert 6.5 < plan.bits_per_value <= 7.5 if demo.folder.name == "kda" else plan.bits_per_value <= 6.5
+
+
+@pytest.mark.parametrize("demo", ["gdn", pytest.param("kda", marks=pytest.mark.full)], indirect=True)
+def test_far_text_halves_the_kl_on_other_scripts_for_at_most_a_quarter_more_on_the_users_own(demo):
+    with mock.patch("hf_stepquant.calibration.readout._FAR_SHARE", 0):
+        plans = [demo.statistics().plan(6)]
+    plans.append(demo.readout.plan(6))
+    far = far_text("check", demo.tokenizer, 2048, (1, LENGTH), 0)
+    own, other = (
+        replay(demo.model, token_ids, (PROMPT_LENGTH, LENGTH), plans).mean((1, 2))
+        for token_ids in (demo.token_ids, torch.cat([far["Chinese"], far["Russian"]]))
+    )
+    assert own[1] < 1.25 * own[0] and other[1] < other[0] / 2
+
+
 def test_no_plan_at_all_beats_int8(demo):
     int8 = SimulatedCache(demo.model.config, lambda state: round_rows(state, 8))
     assert demo.kl(None) < divergence(demo.exact, demo.decode(int8)).mean()
@@ -85,14 +116,17 @@ def test_the_measured_choices_beat_plans_without_them(demo):
     is_gdn = demo.readout.shape.geometry.rule != "kda"
     # With no basis the gain is about 1.2, and five sequences put it anywhere from 1.1 to 1.5. So read the whole text.
     judge = demo if is_gdn else Demo("kda", stride=LENGTH)
-    with mock.patch("hf_stepquant.calibration.readout.head_sensitivity", return_value=torch.ones(3, 1, 1)):
-        plain = demo.statistics(basis=False)
+    no_gains = torch.ones_like(demo.readout.gains)  # Gains would help both sides, and have tests of their own.
+    with mock.patch("hf_stepquant.calibration.readout.balanced_gains", return_value=no_gains):
+        chosen = demo.statistics()
+        with mock.patch("hf_stepquant.calibration.readout.head_sensitivity", return_value=torch.ones(3, 1, 1)):
+            plain = demo.statistics(basis=False)
     plain = dataclasses.replace(plain, widths=(2, 4, 6, 8), distortion=plain.distortion[..., 1:5])
     assert bool(demo.readout.basis) == is_gdn
     for bits, gain in {3: 2, 4: 1.7, 8: 5}.items() if is_gdn else {4: 1.15}.items():
         with mock.patch("hf_stepquant.calibration.widths.UPDATE_BITS", (8,)):
             rival = plain.plan(bits)
-        assert gain * judge.kl(demo.readout.plan(bits)) < judge.kl(rival), bits
+        assert gain * judge.kl(chosen.plan(bits)) < judge.kl(rival), bits
 
 
 @pytest.mark.skipif(not hasattr(DynamicCache, "get_recurrent_states_to_keep"), reason="needs transformers 5.25")

@@ -72,10 +72,12 @@ def test_lifetime_is_finite_at_both_extremes():
 def test_distortion_is_the_mean_error_of_the_fit_with_pivot_rows_left_out(model, method):
     token_ids, geometry = random_ids(1, 20), state_shape(model.config).geometry
     pivots = 3 if (method, geometry.rule) == ("paper", "kda") else None
-    with mock.patch.multiple(readout, _DOUBT=0, _HORIZON=1):
+    with mock.patch.multiple(readout, _DOUBT=0, _HORIZON=1, _FAR_SHARE=0):
         statistics = sq.collect_statistics(model, token_ids, method=method, pivots=pivots)
     assert statistics.pivot_rows.sum() == (pivots or 0)
     states = torch.cat(traces_of(model, token_ids[0], stops=[5, 10, 15, 20])[0].states)
+    if method == "readout":
+        states *= statistics.gains[0, :, None]
     for position, width in enumerate(statistics.widths):
         bits = torch.where(statistics.pivot_rows[0], PIVOT, width)
         stored = round_trip(states, build_layout(geometry, bits, statistics.impact[0], method=method))
@@ -151,8 +153,9 @@ def test_calibration_reads_whole_samples_and_keeps_no_state(model, method, capsy
     gc.collect()
     with mock.patch.object(kind, "add", watching):
         sq.collect_statistics(model, random_ids(32, 16), method=method, pivots=0, basis=False)
-    assert set(lengths) == {16}
-    assert len(states) == 64 * 2
+    far = method == "readout"  # Two samples of 128 tokens, with 4 stops each.
+    assert set(lengths) == {16, *[128] * far}
+    assert len(states) == (64 + 8 * far) * 2
     assert most_alive <= 4  # The stops of one layer in one sample.
     assert "Calibrating" in capsys.readouterr().err
 

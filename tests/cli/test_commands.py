@@ -15,7 +15,8 @@ from hf_stepquant_cli.main import app
 from ..helpers import ASSETS, folder_contents, generate, run_python
 from ..hub_server import TOKEN
 
-CALIBRATION = "--data", ASSETS / "calibration.txt", "--num-samples", 2, "--seq-len", 128
+CHECKED = "--data", ASSETS / "calibration.txt", "--num-samples", 2, "--seq-len", 128
+CALIBRATION = *CHECKED, "--no-check"
 EVALUATION = "--data", ASSETS / "heldout.txt", "--num-samples", 2, "--seq-len", 32, "--prompt-length", 16
 
 
@@ -25,8 +26,8 @@ def invoke(*arguments, status=0):
     return result
 
 
-def report(*arguments):
-    return json.loads(invoke(*arguments, "--json").stdout)
+def report(*arguments, status=0):
+    return json.loads(invoke(*arguments, "--json", status=status).stdout)
 
 
 @pytest.fixture
@@ -57,7 +58,7 @@ def test_calibrate_attaches_a_plan_and_leaves_the_weights(folder):
     after = (folder / "model.safetensors").stat()
     assert (after.st_ino, after.st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
     model = AutoModelForCausalLM.from_pretrained(folder)
-    assert sq.get_plan(model) == sq.calibrate(model, CALIBRATION[1], bits=5, num_samples=2, seq_len=128)
+    assert sq.get_plan(model) == sq.calibrate(model, CALIBRATION[1], bits=5, check=False, num_samples=2, seq_len=128)
     assert 4.95 <= result["plan"]["bits_per_value"] <= 5
     assert "calibration.txt" in (folder / "README.md").read_text()
 
@@ -251,6 +252,8 @@ def test_doctor_passes_and_fails_with_the_kernels():
         ("calibrate ./nowhere", "neither a folder nor a Hub id"),
         ("calibrate llama", "llama"),
         ("calibrate model --bits 1", "from 2 to 12"),
+        ("calibrate model --max-kl 0", "must be a positive"),
+        ("calibrate model --max-kl 1 --no-check", "--max-kl has no effect"),
         ("calibrate model --bits 5 --method paper", "4 and 6"),
         ("calibrate model --data corpus.txt", "no data file"),
         ("calibrate model --data short.txt", "too short"),

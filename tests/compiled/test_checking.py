@@ -52,7 +52,7 @@ def test_a_wrong_kernel_is_an_error_that_names_the_versions_and_changes_nothing(
 @pytest.mark.parametrize("gpu", [3], indirect=True)
 def test_auto_falls_back_from_a_wrong_kernel_and_says_why(gpu, monkeypatch, caplog):
     model, prompt = AutoModelForCausalLM.from_pretrained(ASSETS / "kda"), torch.arange(8, 24)[None]
-    sq.attach(model, sq.calibrate(model, ASSETS / "calibration.txt", num_samples=2, seq_len=256))
+    sq.attach(model, sq.calibrate(model, ASSETS / "calibration.txt", num_samples=2, seq_len=256, check=False))
     expected, _ = generate(model, prompt, 4, cache_config={"backend": "reference"})
     monkeypatch.setattr(kernels, "choose_backend", lambda *_: "triton")  # as on a GPU
     miscompile(monkeypatch, "step")

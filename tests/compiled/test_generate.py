@@ -14,7 +14,7 @@ def test_generate_stays_as_near_fp32_as_the_reference_across_flushes(name, gpu):
     model = AutoModelForCausalLM.from_pretrained(ASSETS / name)
     text = (ASSETS / "heldout.txt").read_text("utf-8")[:4000]
     prompts = AutoTokenizer.from_pretrained(ASSETS / name)(text, return_tensors="pt").input_ids[0, :96].view(2, 48)
-    plan = sq.calibrate(model, ASSETS / "calibration.txt", num_samples=2, seq_len=256)
+    plan = sq.calibrate(model, ASSETS / "calibration.txt", num_samples=2, seq_len=256, check=False)
     assert plan.window < 10
     sq.attach(model.to(gpu), plan)
     output, cache = generate(model, prompts.to(gpu), 20, cache_config={"backend": "triton"})

@@ -78,7 +78,9 @@ def test_quantised_attention_resumes_without_rounding_again(model, attention, le
 @pytest.mark.slow
 def test_another_process_continues_bit_for_bit_from_a_file_of_about_the_caches_size(tmp_path):
     model, token_ids = AutoModelForCausalLM.from_pretrained(ASSETS / "gdn"), torch.randint(2048, (1, 40))
-    sq.attach(model, plan := sq.calibrate(model, ASSETS / "calibration.txt", bits=4, num_samples=2, seq_len=128))
+    sq.attach(
+        model, plan := sq.calibrate(model, ASSETS / "calibration.txt", bits=4, num_samples=2, check=False, seq_len=128)
+    )
     assert plan.shared_nbytes and (token_ids.shape[1] - 3) % plan.window
     model.save_pretrained(tmp_path)
     path = (cache := after(model, token_ids)).save_pretrained(tmp_path / "chat", model)

@@ -150,7 +150,9 @@ def test_ids_are_not_taken_for_text_even_where_nothing_else_is(samples):
 def test_a_column_can_be_chosen(model, samples):
     rows = [{"text": "A title", "Body": line} for line in LINES]
     assert samples(rows, column="body") == samples(LINES)
-    assert sq.calibrate(model, rows, column="Body", num_samples=1, seq_len=16).calibration["column"] == "Body"
+    assert (
+        sq.calibrate(model, rows, column="Body", num_samples=1, seq_len=16, check=False).calibration["column"] == "Body"
+    )
     for data, message in ((rows, r"no column 'story'. It has \['text', 'Body'\]"), (LINES, "plain text")):
         with pytest.raises(ValueError, match=message):
             samples(data, column="story")

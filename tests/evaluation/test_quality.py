@@ -96,7 +96,7 @@ def test_rivals_are_calibrated_on_other_segments_than_those_decoded(model):
 
 
 def test_testing_on_the_calibration_text_gets_a_warning(model):
-    plan = sq.calibrate(model, TEXT, num_samples=1, seq_len=64)
+    plan = sq.calibrate(model, TEXT, num_samples=1, seq_len=64, check=False)
     (warning,) = evaluate_plan(model, TEXT, plan=plan, baselines=False, **SIZES)["warnings"]
     assert "calibrated on heldout.txt too" in warning
 

@@ -40,7 +40,7 @@ def server(models, tmp_path):
 
 def test_the_openai_client_completes_and_streams(server, models):
     url, log = server
-    assert "STEPQuant packs the recurrent state at 6.00 bits" in log.read_text()
+    assert re.search(r"STEPQuant packs the recurrent state at 6\.00 bits.* The plan was never checked", log.read_text())
     with urllib.request.urlopen(f"{url}/metrics") as page:
         assert re.search(rb'_state_bytes{backend="cpu",bits="\d+\.\d\d",plan="\w{64}"} 147', page.read())
     client, (prompt,) = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0), prompts(40)

@@ -81,6 +81,7 @@ def test_the_openai_client_completes_streams_and_cancels(server, allowed):
     )
     expected = [capacity[state]["max_concurrency"] for state in ("packed", "bf16", "fp32")]
     assert list(map(float, said.groups())) == pytest.approx(expected, rel=0.01)
+    assert "fit. The plan passed its check" in log.read_text()
     assert "'gdn_prefill_backend': 'triton'" in log.read_text()
     client, (prompt,) = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0), prompts([40])
     request = {"model": "demo", "prompt": prompt, "temperature": 0}

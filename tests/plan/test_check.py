@@ -1,0 +1,82 @@
+import json
+
+import pytest
+import safetensors.torch
+import torch
+
+import hf_stepquant as sq
+from hf_stepquant.plan import PLAN_FILE, StateShape
+from hf_stepquant.plan.check import judged, verdict
+from hf_stepquant_kernels import Geometry
+
+from .test_plan import FIXTURES
+
+PLAN = FIXTURES / "plan-v4.safetensors"
+
+
+def text(kl, int8=0.01, noise=0.0, kind="prose"):
+    return {"kind": kind, "tokens": 9, "kl": kl, "int8": int8, "bf16": 0.0, "noise": noise}
+
+
+@pytest.mark.parametrize(
+    ("own", "far", "passed"),
+    [
+        (text(0.0009), text(0.009), True),  # The limit holds only for the user's own text.
+        (text(0.0011), text(0), False),
+        (text(0.0005, int8=0.0004), text(0), False),
+        (text(0), text(0.011), False),
+        (text(0.003, noise=0.0025), text(0.012, noise=0.0025), True),
+        (text(0), text(float("nan")), False),
+    ],
+)
+def test_the_rule(own, far, passed):
+    check = judged([own, far], 0.001)
+    assert check["passed"] is passed and verdict(check).startswith(f"The plan {'passed' if passed else 'FAILED'}")
+
+
+def test_format_version_4_and_its_statistics_open_whole(tmp_path):
+    released = sq.QuantPlan.from_pretrained(PLAN)
+    for plan in (released, sq.QuantPlan.from_pretrained(released.save_pretrained(tmp_path))):
+        assert plan.layout(2).gains[0, :3].tolist() == [0.5, 0.75, 1] and plan.digest[:16] == "c84d4ab4f7be60fd"
+        assert plan.check == judged([text(0.0005), text(0.02, kind="code")], 0.001)
+    card = (tmp_path / "README.md").read_text()
+    assert "FAILED its check" in card and "| code | 2.0e-02 | 1.0e-02 | 0.0e+00 | 0.0e+00 | No |" in card
+    statistics = sq.Statistics.from_pretrained(FIXTURES / "statistics-v3.safetensors")
+    for each in (statistics, sq.Statistics.from_pretrained(statistics.save_pretrained(tmp_path))):
+        assert torch.equal(each.plan(6).layout(2).gains, released.layout(2).gains)
+
+
+def test_older_plans_were_never_checked_and_have_gains_of_1():
+    plan = sq.QuantPlan.from_pretrained(FIXTURES / "plan-v3.safetensors")
+    assert verdict(plan.check) == "The plan was never checked." and (plan.layout(0).gains == 1).all()
+
+
+def test_gains_reach_the_digest_and_a_processs_share():
+    shape = StateShape("test", (0,), Geometry("gdn", 4, 2, 8, 8))
+    bits, gains = torch.full(shape.row_shape, 4), torch.arange(1.0, 33).view(shape.column_shape)
+    plain, plan = (sq.QuantPlan.build(shape, bits, gains=each, method="readout") for each in (None, gains))
+    assert plan != plain and torch.equal(plan.layout(0, share=(1, 2)).gains, gains[0, 2:])
+
+
+def rewritten(folder, tensors, **changes):
+    with safetensors.safe_open(PLAN, "pt") as file:
+        metadata = {name: value for name, value in file.metadata().items() if name != "checksum"}
+    return PLAN_FILE.write(folder, safetensors.torch.load_file(PLAN) | tensors, metadata | changes)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda x: x * 0, lambda x: -x, lambda x: x * torch.nan, lambda x: x[:1], torch.Tensor.float]
+)
+def test_bad_gains_are_refused_even_under_a_good_checksum(change, tmp_path):
+    with pytest.raises(ValueError, match="gains must be"):
+        sq.QuantPlan.from_pretrained(rewritten(tmp_path, {"gains": change(safetensors.torch.load_file(PLAN)["gains"])}))
+
+
+def test_a_file_cannot_claim_a_verdict_or_write_to_a_terminal(tmp_path):
+    claimed = {"passed": True, "max_kl": 0.001, "texts": [text(0.5, kind="<b>\x1b[2J\n")]}
+    plan = sq.QuantPlan.from_pretrained(rewritten(tmp_path, {}, check=json.dumps(claimed)))
+    assert not plan.check["passed"] and verdict(plan.check).isprintable()
+    assert "<b>" not in plan.save_pretrained(tmp_path).parents[1].joinpath("README.md").read_text()
+    for record in ("[]", "3", '{"texts": [], "max_kl": 1}', '{"texts": [{}], "max_kl": 1}'):
+        with pytest.raises(ValueError, match=r"plan\.safetensors"):
+            sq.QuantPlan.from_pretrained(rewritten(tmp_path, {}, check=record))
