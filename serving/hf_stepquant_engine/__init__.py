@@ -2,7 +2,7 @@
 
 from .frame import Frame
 from .group import Bounds, Group, Prompts
-from .plans import NO_PLAN, load_plan, publish
+from .plans import NO_PLAN, check_peer, load_plan, page_identity, publish, replaced_flags
 from .settings import Settings
 from .states import Chunk, States, states_for
 
@@ -15,7 +15,10 @@ __all__ = [
     "Prompts",
     "Settings",
     "States",
+    "check_peer",
     "load_plan",
+    "page_identity",
     "publish",
+    "replaced_flags",
     "states_for",
 ]

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from hf_stepquant import QuantPlan
@@ -28,6 +29,27 @@ def load_plan(
         )
     check_shape(plan, shape)
     return plan
+
+
+def page_identity(plan: QuantPlan, tensor_parallel: int, drafts: int = 0) -> str:
+    """All that shapes the bytes which leave a server, for its keys and handshakes. `drafts` are those of a `Frame`.
+
+    A release that changes a page or a frame must change the version here.
+    """
+    return f"stepquant-v1-plan-{plan.digest[:24]}-tp{tensor_parallel}" + f"-drafts{drafts}" * bool(drafts)
+
+
+def check_peer(ours: str, theirs: str | None) -> None:
+    """Both are page identities. A stock server has none."""
+    if ours != theirs:
+        raise ValueError(
+            f"STEPQuant refuses to exchange states: this server has {ours}, and the other {theirs or 'a dense state'}. "
+            "Give both the same plan, tensor parallelism and drafts."
+        )
+
+
+def replaced_flags(flags: Sequence[str]) -> str:
+    return f"The packed state replaces {', '.join(flags)}, which only choose how a dense state is kept and updated."
 
 
 @functools.cache

@@ -56,7 +56,7 @@ def _prepare_scheduler(_: Any, vllm_config: Any, kv_cache_config: Any, *__: Any,
     if option_of(vllm_config) is not None:
         from . import patches, startup
 
-        patches.for_scheduler()
+        patches.for_scheduler(vllm_config)
         startup.announce(vllm_config, kv_cache_config)
 
 

@@ -21,6 +21,7 @@ from . import option_of, scheduler
 
 _VLLM = f"vLLM {vllm.__version__}"
 _MAMBA = "vllm.model_executor.layers.mamba"
+_CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1"
 _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 
 # By rule: what the packed layer overrides, sets or calls in vLLM's.
@@ -46,9 +47,15 @@ LAYERS = {
     "mamba2": [
         *members(
             f"{_MAMBA}.mamba_mixer2:MambaMixer2",
+            "use_flashinfer_prefill",
+            D_bf16="self",
             conv_ssm_forward="self projected_states output",
             _warmup_ssd_kernels="self projected_states",
-        )
+        ),
+        Patch(
+            f"{_MAMBA}.mamba_mixer2:mamba_chunk_scan_flashinfer",
+            "x dt A B C D dt_bias cu_seqlens out ssm_state state_indices has_initial_states",
+        ),
     ],
 }
 EVERY_LAYER = [
@@ -69,10 +76,35 @@ def for_command(around: Callable[..., Any]) -> None:
     apply_all(_VLLM, [Patch("vllm.entrypoints.cli.serve:ServeSubcommand.validate", "self args", around)])
 
 
-def for_scheduler() -> None:
+def _for_connectors(config: Any) -> list[Patch]:
+    if config.kv_transfer_config is None:
+        return []
+    from . import identity
+
+    nixl = f"{_CONNECTORS}.nixl"
+    return [
+        Patch(
+            f"{_CONNECTORS}.offloading.config:build_offloading_config",
+            "vllm_config ...",
+            identity.name_the_plan_in_keys,
+        ),
+        Patch(
+            f"{nixl}.connector:NixlBaseConnector.get_handshake_metadata", "self", identity.name_the_plan_in_handshake
+        ),
+        Patch(f"{nixl}.base_worker:NixlBaseConnectorWorker._nixl_handshake", "self ...", identity.shake_hands),
+        Patch(
+            f"{nixl}.validation:validate_remote_parallel_config",
+            "local_pcp_size local_dcp_size agent_metadata",
+            identity.check_handshake,
+        ),
+    ]
+
+
+def for_scheduler(config: Any) -> None:
     patches = [
         Patch(f"{_SCHEDULER}.__init__", "self vllm_config kv_cache_config ..."),
         Patch(f"{_SCHEDULER}._update_after_schedule", "self scheduler_output", scheduler.unpad_first_tokens),
+        *_for_connectors(config),
     ]
     apply_all(_VLLM, patches)
 
@@ -98,5 +130,6 @@ def for_worker(config: Any) -> None:
             "query_start_loc_p_cpu ...",
             batch.keep_bounds,
         ),
+        *_for_connectors(config),
     ]
     apply_all(_VLLM, [*patches, *EVERY_LAYER, *LAYERS[served_shape(settings.hf_text_config).geometry.rule]])

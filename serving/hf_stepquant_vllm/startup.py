@@ -3,6 +3,7 @@
 from typing import Any
 
 from vllm import envs
+from vllm.config.mamba import MambaBackendEnum
 from vllm.logger import init_logger
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.platforms import current_platform
@@ -10,26 +11,25 @@ from vllm.platforms import current_platform
 from hf_stepquant import QuantPlan
 from hf_stepquant.plan import StateShape
 from hf_stepquant.plan.check import has_failed
-from hf_stepquant_engine import Frame, load_plan, publish
+from hf_stepquant_engine import Frame, load_plan, page_identity, publish, replaced_flags
 from hf_stepquant_engine.families import served_shape
 
 from . import OPTION, option_of
+from .movers import unread
 from .reporting import gain_of, waste_of
 
 logger = init_logger("vllm.stepquant")
 
 
 def _refuse_options(config: Any, shape: StateShape) -> None:
-    cache, drafting, processes = config.cache_config, config.speculative_config, config.parallel_config
+    drafting, processes = config.speculative_config, config.parallel_config
     refused = {
         f"the {current_platform.device_name} platform": not (current_platform.is_cuda() or current_platform.is_cpu()),
         "kimi_linear on the CPU": shape.model_type == "kimi_linear" and current_platform.is_cpu(),
         f"--model-impl {config.model_config.model_impl}": config.model_config.model_impl not in ("auto", "vllm"),
         "--enable-dbo or --ubatch-size": processes.use_ubatching,
-        "--use-replayssm": cache.use_replayssm,
         "VLLM_BATCH_INVARIANT=1": envs.VLLM_BATCH_INVARIANT,
-        "--kv-transfer-config": config.kv_transfer_config is not None,
-        "--kv-offloading-size": cache.kv_offloading_size is not None,
+        **dict.fromkeys(unread(config), True),
         f"--tensor-parallel-size {processes.tensor_parallel_size} for {shape.geometry.key_heads} key heads": (
             not shape.can_share(processes.tensor_parallel_size)
         ),
@@ -40,6 +40,23 @@ def _refuse_options(config: Any, shape: StateShape) -> None:
     }
     if names := [name for name, applies in refused.items() if applies]:
         raise ValueError(f'STEPQuant cannot serve {", or ".join(names)}. Change that, or leave out "{OPTION}".')
+
+
+def _replace_dense_options(config: Any) -> None:
+    """Put these back to their defaults, or vLLM would allocate and describe their buffers for layers that read none."""
+    cache, mamba, flags = config.cache_config, config.mamba_config, []
+    for flag, owner, name, default in (
+        ("--use-replayssm", cache, "use_replayssm", False),
+        ("--mamba-ssm-cache-dtype", cache, "mamba_ssm_cache_dtype", "auto"),
+        ("--mamba-backend", mamba, "backend", MambaBackendEnum.TRITON),
+        ("--mamba-ssu-algorithm", mamba, "ssu_algorithm", None),
+        ("--enable-mamba-cache-stochastic-rounding", mamba, "enable_stochastic_rounding", False),
+    ):
+        if getattr(owner, name) not in (default, MambaBackendEnum.CPU):
+            flags.append(flag)
+            setattr(owner, name, default)
+    if flags:
+        logger.info(replaced_flags(flags))
 
 
 def backend() -> str:
@@ -56,6 +73,11 @@ def load(config: Any) -> tuple[QuantPlan, Frame]:
     return plan, Frame.of(plan, config.parallel_config.tensor_parallel_size, drafts)
 
 
+def identity(config: Any) -> str:
+    plan, frame = load(config)
+    return page_identity(plan, config.parallel_config.tensor_parallel_size, frame.drafts)
+
+
 def _is_for_the_drafter(config: Any) -> bool:
     drafting = config.speculative_config
     if drafting is None:
@@ -69,6 +91,7 @@ def check_once(config: Any) -> None:
     if model is None or getattr(model, "config_updated", False) or _is_for_the_drafter(config):
         return
     plan, frame = load(config)
+    _replace_dense_options(config)
     publish(plan, backend())
     if warning := waste_of(config, plan, frame.page_nbytes):
         logger.warning(warning)

@@ -44,8 +44,17 @@ class PackedMamba2Layer(PackedMixin, mamba_mixer2.MambaMixer2):
 
     def chunk(self, *inputs: Tensor, states: Tensor, starts: Tensor, bounds: Bounds) -> tuple[Tensor, Tensor]:
         (query, key, value), size = self.split(inputs[0]), self.model_config.get_mamba_chunk_size()
-        chunks = _chunks_of(bounds, size, starts.device)
         output = value.new_empty(value.shape)
+        if self.use_flashinfer_prefill:  # It takes a pool and slots, and updates that pool in place.
+            slots, weights = (
+                torch.arange(len(states), dtype=torch.int32, device=states.device),
+                (self.D_bf16(), self.dt_bias),
+            )
+            mamba_mixer2.mamba_chunk_scan_flashinfer(
+                value, inputs[1], self.A, key, query, *weights, starts, output, states, slots, slots >= 0
+            )
+            return output, states
+        chunks = _chunks_of(bounds, size, starts.device)
         settings = {
             "dt_bias": self.dt_bias,
             "initial_states": states,

@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import dataclasses
 import functools
 import os
 from pathlib import Path
@@ -80,10 +81,12 @@ def prompts(lengths=(1, 20, 40, 150, 2, 9, 33, 70)):
     return [_text()[400 * index :][:length] for index, length in enumerate(lengths)]
 
 
-def complete(llm, token_ids, tokens=16, **options):
-    """`tokens` is one number, or one for each prompt."""
+def complete(llm, token_ids, tokens=16, transfers=(), **options):
+    """`tokens` is one number, or one for each prompt. `transfers` are each one's `kv_transfer_params`."""
     lengths = tokens if isinstance(tokens, list) else [tokens] * len(token_ids)
     sampling = [SamplingParams(temperature=0, max_tokens=length, ignore_eos=True, logprobs=0) for length in lengths]
+    for each, transfer in zip(sampling, transfers, strict=False):
+        each.extra_args = {"kv_transfer_params": transfer}
     return llm.generate([{"prompt_token_ids": ids} for ids in token_ids], sampling, use_tqdm=False, **options)
 
 
@@ -124,3 +127,26 @@ def assert_capacity_is_as_predicted(llm, folder, state):
     concurrency = get_max_concurrency_for_kv_cache_config(config, core.scheduler.kv_cache_config)
     assert predicted[state]["block_size"] == config.cache_config.block_size
     assert predicted[state]["max_concurrency"] == concurrency
+
+
+def past_a_block(llm, requests=2):
+    """Prompts that leave a checkpoint. An MTP head makes vLLM pass over the last whole block."""
+    config = llm.llm_engine.vllm_config
+    blocks = 1 + bool(config.speculative_config and config.speculative_config.method == "mtp")
+    return prompts([blocks * config.cache_config.block_size + 3 + index for index in range(requests)])
+
+
+def wipe(llm):
+    """Empty the prefix cache, and zero the whole pool."""
+    assert llm.reset_prefix_cache()
+    for layer in llm.llm_engine.vllm_config.compilation_config.static_forward_context.values():
+        for pool in layer.kv_cache if isinstance(layer.kv_cache, tuple | list) else [layer.kv_cache]:
+            pool[1:] = 0
+
+
+def other_plan(folder, place):
+    """The folder of a plan with pages of the same size, which differs only in its gains."""
+    plan = sq.QuantPlan.from_pretrained(folder)
+    layouts = {index: x._replace(gains=x.gains * 4) for index, x in plan._layouts.items()}
+    dataclasses.replace(plan, _layouts=layouts).save_pretrained(place)
+    return str(place)

@@ -22,6 +22,7 @@ class PtxPlatform(Platform):
 
     get_device_communicator_cls = staticmethod(lambda: f"{__package__}.operators.Communicator")
     get_punica_wrapper = staticmethod(lambda: "vllm.lora.punica_wrapper.punica_cpu.PunicaWrapperCPU")
+    discover_numa_topology = staticmethod(list)
     import_kernels = staticmethod(lambda: None)
     set_device = staticmethod(lambda device: None)
     get_device_capability = staticmethod(lambda device_id=0: DeviceCapability(8, 9))

@@ -28,6 +28,8 @@ class Stream(contextlib.nullcontext):
     def __init__(self, *_, **__):
         super().__init__(self)
 
+    priority_range = staticmethod(lambda: (0, 0))
+
     def record_event(self):
         return Event()
 

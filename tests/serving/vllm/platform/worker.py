@@ -12,7 +12,7 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker import gpu_worker
 
 from ....ptx import on_ptx
-from . import operators  # noqa: F401  It registers the experts.
+from . import copies, operators  # noqa: F401  They register themselves.
 
 _until_exit = contextlib.ExitStack()
 REPORT = _until_exit.enter_context(on_ptx("89"))
