@@ -1,11 +1,12 @@
 """A model of each family that the engines serve. All are trained, but for Granite 4, which has one group."""
 
+import dataclasses
 import json
 import shutil
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3Config, Qwen3Model
 
 import hf_stepquant as sq
 
@@ -75,3 +76,27 @@ def write_model(folder, family, **options):
     for change in {"qwen3_5": (with_two_key_heads, with_mtp), "kimi_linear": (as_published_kimi,)}.get(family, ()):
         rewrite(folder, change)
     return statistics
+
+
+def other_plan(folder, place):
+    """The folder of a plan with pages of the same size, which differs only in its gains."""
+    plan = sq.QuantPlan.from_pretrained(folder)
+    layouts = {index: x._replace(gains=x.gains * 4) for index, x in plan._layouts.items()}
+    dataclasses.replace(plan, _layouts=layouts).save_pretrained(place)
+    return str(place)
+
+
+def write_drafter(folder, architecture):
+    """A DFlash or DSpark drafter of random weights for the demo Qwen, which proposes 8 tokens at a time."""
+    sizes = {"hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
+    own = {"block_size": 9 if "DFlash" in architecture else 8, "num_target_layers": 4, "markov_rank": 16}
+    own |= {"dflash_config": {"mask_token_id": 3, "target_layer_ids": [0, 2]}, "markov_head_type": "vanilla"}
+    own |= {"mask_token_id": 3, "target_layer_ids": [0, 2], "architectures": [architecture]}
+    config = Qwen3Config(vocab_size=2048, num_hidden_layers=1, head_dim=32, **sizes, **own)
+    weights = {name: x for name, x in Qwen3Model(config).state_dict().items() if "embed_tokens" not in name}
+    weights |= {"fc.weight": torch.eye(128, 256), "hidden_norm.weight": torch.ones(128)}
+    if "DSpark" in architecture:
+        weights |= {f"markov_head.markov_w{number}.weight": 0.02 * torch.randn(2048, 16) for number in (1, 2)}
+    config.save_pretrained(folder)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return str(folder)

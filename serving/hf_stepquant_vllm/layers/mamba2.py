@@ -45,15 +45,13 @@ class PackedMamba2Layer(PackedMixin, mamba_mixer2.MambaMixer2):
     def chunk(self, *inputs: Tensor, states: Tensor, starts: Tensor, bounds: Bounds) -> tuple[Tensor, Tensor]:
         (query, key, value), size = self.split(inputs[0]), self.model_config.get_mamba_chunk_size()
         output = value.new_empty(value.shape)
-        if self.use_flashinfer_prefill:  # It takes a pool and slots, and updates that pool in place.
-            slots, weights = (
-                torch.arange(len(states), dtype=torch.int32, device=states.device),
-                (self.D_bf16(), self.dt_bias),
-            )
+        if self.use_flashinfer_prefill:  # It updates a pool in place, and takes slot 0 for padding.
+            pool, weights = torch.cat([states[:1], states]), (self.D_bf16(), self.dt_bias)
+            slots = torch.arange(1, len(pool), dtype=torch.int32, device=pool.device)
             mamba_mixer2.mamba_chunk_scan_flashinfer(
-                value, inputs[1], self.A, key, query, *weights, starts, output, states, slots, slots >= 0
+                value, inputs[1], self.A, key, query, *weights, starts, output, pool, slots, slots > 0
             )
-            return output, states
+            return output, pool[1:]
         chunks = _chunks_of(bounds, size, starts.device)
         settings = {
             "dt_bias": self.dt_bias,

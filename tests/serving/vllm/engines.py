@@ -1,6 +1,5 @@
 import contextlib
 import copy
-import dataclasses
 import functools
 import os
 from pathlib import Path
@@ -142,11 +141,3 @@ def wipe(llm):
     for layer in llm.llm_engine.vllm_config.compilation_config.static_forward_context.values():
         for pool in layer.kv_cache if isinstance(layer.kv_cache, tuple | list) else [layer.kv_cache]:
             pool[1:] = 0
-
-
-def other_plan(folder, place):
-    """The folder of a plan with pages of the same size, which differs only in its gains."""
-    plan = sq.QuantPlan.from_pretrained(folder)
-    layouts = {index: x._replace(gains=x.gains * 4) for index, x in plan._layouts.items()}
-    dataclasses.replace(plan, _layouts=layouts).save_pretrained(place)
-    return str(place)

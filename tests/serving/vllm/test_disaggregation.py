@@ -9,7 +9,8 @@ from unittest import mock
 
 import pytest
 
-from .engines import DRAFTS, MTP, complete, counted, engine, mean_error, other_plan, prompts, recurrent_layers, wipe
+from ..models import other_plan
+from .engines import DRAFTS, MTP, complete, counted, engine, mean_error, prompts, recurrent_layers, wipe
 
 
 @contextlib.contextmanager

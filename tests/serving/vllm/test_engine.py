@@ -1,11 +1,14 @@
 """Whole engines in one process, against transformers in FP32."""
 
 import shutil
+from unittest import mock
 
 import pytest
 import torch
+from vllm.model_executor.layers.mamba import mamba_mixer2
+from vllm.v1.attention.backends.mamba2_attn import compute_varlen_chunk_metadata
 
-from ..models import rewrite
+from ..models import rewrite, write_drafter
 from .engines import (
     DRAFTS,
     MTP,
@@ -43,6 +46,7 @@ CASES += [
     for case in (
         *((family, "cpu", None) for family in ("qwen3_next", "nemotron_h", "granitemoehybrid")),
         ("qwen3_5", "cpu", DRAFTS),
+        ("qwen3_5", "triton", DRAFTS | {"num_speculative_tokens": 8}),
         ("qwen3_5", "triton", MTP),
         ("nemotron_h", "triton", DRAFTS),
         ("kimi_linear", "triton", None),
@@ -50,7 +54,11 @@ CASES += [
 ]
 
 
-@pytest.mark.parametrize(("family", "kernels", "drafts"), CASES, ids=lambda x: x["method"] if type(x) is dict else x)
+@pytest.mark.parametrize(
+    ("family", "kernels", "drafts"),
+    CASES,
+    ids=lambda x: f"{x['num_speculative_tokens']} {x['method']}" if type(x) is dict else x,
+)
 def test_chunked_prompts_and_cached_prefixes_are_as_exact_as_stock(models, allowed, family, kernels, drafts):
     folder, limit = models[family], allowed(family)
     with engine(folder, kernels=kernels, speculative_config=drafts, prefix_cache_retention_interval=None) as llm:
@@ -64,6 +72,15 @@ def test_chunked_prompts_and_cached_prefixes_are_as_exact_as_stock(models, allow
             assert 0 < counted(llm, "spec_decode_num_accepted_tokens") < counted(llm, "spec_decode_num_draft_tokens")
     assert max(errors) < limit
     assert ({"flush_kernel", "draft_kernel" if drafts else "step_kernel"} < launched) == (kernels == "triton")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("method", "architecture"), [("dflash", "DFlashDraftModel"), ("dspark", "Qwen3DSparkModel")])
+def test_chains_of_8_drafts_from_a_drafter(models, allowed, method, architecture, tmp_path):
+    limit, drafts = allowed("qwen3_5"), {"method": method, "num_speculative_tokens": 8}
+    with engine(models["qwen3_5"], speculative_config=drafts | {"model": write_drafter(tmp_path, architecture)}) as llm:
+        assert mean_error(complete(llm, prompts([20, 1, 70]))) < limit
+        assert counted(llm, "spec_decode_num_draft_tokens") > 7 * counted(llm, "spec_decode_num_drafts") > 0
 
 
 def test_preempted_requests_resume_on_recycled_pages(models, allowed):
@@ -120,10 +137,28 @@ def as_nvidia_saves_it(config, _):
 
 
 def test_nemotron_runs_as_its_recipes_launch_it(models, allowed, tmp_path):
-    limit = allowed("nemotron_h")
+    limit, dense = allowed("nemotron_h"), {"mamba_ssm_cache_dtype": "float16", "mamba_backend": "flashinfer"}
     rewrite(folder := shutil.copytree(models["nemotron_h"], tmp_path / "own"), as_nvidia_saves_it)
     (folder / "own_config.py").write_text(OWN_CONFIG)
-    with engine(folder, trust_remote_code=True, mamba_ssm_cache_dtype="float16") as llm:
+    with engine(folder, trust_remote_code=True, use_replayssm=True, **dense) as llm:
         assert type(llm.llm_engine.model_config.hf_config).__module__.startswith("transformers_modules")
         assert states(llm) == {"torch.uint8"}
         assert mean_error(complete(llm, prompts()), models["nemotron_h"]) < limit
+
+
+def flashinfer_prompts(x, dt, rate, key, query, D, cu_seqlens, out, return_final_states, **options):
+    """Triton's kernel in the place of FlashInfer's, under vLLM's own wrapper of that."""
+    inputs, chunks = (x[0], dt[0], rate, key[0], query[0]), compute_varlen_chunk_metadata(cu_seqlens, 64)
+    scan = mamba_mixer2.mamba_chunk_scan_combined_varlen
+    return None, scan(*inputs, 64, cu_seqlens, *chunks, out[0], D.float(), **options, state_dtype=torch.float32)
+
+
+@pytest.mark.full
+def test_mamba2_prompts_take_flashinfers_kernel_where_vllm_would(models, allowed):
+    limit = allowed("nemotron_h")
+    with engine(models["nemotron_h"], kernels="triton") as llm:
+        for layer in recurrent_layers(llm):
+            layer.use_flashinfer_prefill = True
+        with mock.patch("vllm.model_executor.layers.mamba.ops.ssd_flashinfer.get_ssd_runner") as runner:
+            runner.return_value.run = flashinfer_prompts
+            assert mean_error(complete(llm, prompts([150, 9]), 8), models["nemotron_h"]) < limit and runner.called

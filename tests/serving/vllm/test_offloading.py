@@ -4,7 +4,8 @@ from unittest import mock
 
 import pytest
 
-from .engines import DRAFTS, MTP, complete, counted, engine, mean_error, other_plan, past_a_block, wipe
+from ..models import other_plan
+from .engines import DRAFTS, MTP, complete, counted, engine, mean_error, past_a_block, wipe
 from .platform import copies
 
 

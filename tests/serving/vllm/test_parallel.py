@@ -2,7 +2,7 @@
 
 import pytest
 
-from .engines import DRAFTS, assert_capacity_is_as_predicted, complete, engine, mean_error, prompts
+from .engines import DRAFTS, MTP, assert_capacity_is_as_predicted, complete, engine, mean_error, prompts
 
 
 @pytest.mark.parametrize(
@@ -13,8 +13,14 @@ from .engines import DRAFTS, assert_capacity_is_as_predicted, complete, engine, 
             "granitemoehybrid", {"tensor_parallel_size": 2, "speculative_config": DRAFTS}, marks=pytest.mark.full
         ),
         pytest.param("nemotron_h", {"pipeline_parallel_size": 2, "kernels": "triton"}, marks=pytest.mark.full),
+        pytest.param("qwen3_5", {"pipeline_parallel_size": 2, "speculative_config": MTP}, marks=pytest.mark.full),
+        pytest.param(
+            "qwen3_next",
+            {"tensor_parallel_size": 2, "enable_expert_parallel": True, "speculative_config": DRAFTS},
+            marks=pytest.mark.full,
+        ),
     ],
-    ids=["heads and experts", "one group", "pipeline"],
+    ids=["heads and experts", "one group", "pipeline", "pipeline with drafts", "experts with drafts"],
 )
 def test_two_processes_are_as_exact_as_stock(models, allowed, family, options):
     limit = allowed(family)

@@ -8,6 +8,7 @@ import pytest
 import transformers
 import vllm
 from transformers import AutoConfig
+from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.transformers_utils.configs.kimi_linear import KimiLinearConfig
 
@@ -90,12 +91,31 @@ def test_a_plan_that_the_config_does_not_name_is_refused(models, tmp_path):
         configure(tmp_path)
 
 
+def test_one_line_names_the_options_that_the_packed_state_replaces(models, said):
+    config = configure(models["qwen3_5"], use_replayssm=True, mamba_ssm_cache_dtype="bfloat16")
+    (line,) = [line for line in said() if "replaces" in line]
+    assert "replaces --use-replayssm, --mamba-ssm-cache-dtype," in line and not config.cache_config.use_replayssm
+
+
+def connector(name, **extra):
+    return {
+        "kv_transfer_config": KVTransferConfig(kv_connector=name, kv_role="kv_both", kv_connector_extra_config=extra)
+    }
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"stepquant": 6}, "takes true, or the folder or Hub id of a plan, and not 6"),
         ({"stepquant": {"bits": 4}}, "takes true"),
-        ({"kv_offloading_size": 1}, "cannot serve --kv-offloading-size"),
+        ({"kv_offloading_size": 1, "kv_offloading_backend": "lmcache"}, "cannot serve --kv-offloading-backend lmcache"),
+        (connector("MooncakeConnector"), "cannot serve the connector MooncakeConnector"),
+        (
+            connector("MultiConnector", connectors=[{"kv_connector": "NixlPushConnector"}]),
+            "connector NixlPushConnector",
+        ),
+        (connector("OffloadingConnector", canonical_layout=True), "cuts a state by heads"),
+        (connector("OffloadingConnector", secondary_tiers=[{"type": "kvcr"}]), "the offloading tier kvcr"),
         ({"tensor_parallel_size": 4}, "cannot serve --tensor-parallel-size 4 for 2 key heads"),
     ],
 )
@@ -113,8 +133,6 @@ RECURRENT_DRAFTER = Namespace(method="draft_model", draft_model_config=Namespace
         ("model_config", "model_impl", "transformers", "--model-impl transformers"),
         ("parallel_config", "enable_dbo", True, "--enable-dbo"),
         ("parallel_config", "ubatch_size", 2, "--ubatch-size"),
-        ("cache_config", "use_replayssm", True, "--use-replayssm"),
-        (None, "kv_transfer_config", object(), "--kv-transfer-config"),
         (None, "speculative_config", RECURRENT_DRAFTER, "a draft model that has a recurrent state"),
     ],
 )

@@ -5,6 +5,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from vllm import _custom_ops
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.custom_op import CustomOp
@@ -70,3 +71,19 @@ class LatentBackend(TritonAttentionBackend):
         mla.MultiHeadLatentAttention._attention = _attend
         mla.get_mla_prefill_backend = lambda _: dict
         return lambda **settings: mock.NonCallableMock(**settings, dcp_world_size=1)
+
+
+def _rms_norm(out, x, weight, epsilon):
+    weight = weight if weight.ndim == 1 else weight.view(len(weight), *[1] * (x.ndim - 2), -1)  # one for each layer
+    out.copy_(F.rms_norm(x.float(), x.shape[-1:], eps=epsilon) * weight)
+
+
+def _rotary_embedding(positions, query, key, head_size, table, is_neox):
+    assert key is None and is_neox
+    cos, sin = table[positions, None].chunk(2, dim=-1)
+    low, high = (heads := query.view(len(positions), -1, head_size)).chunk(2, dim=-1)
+    heads.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
+
+
+# DFlash and DSpark call these two directly.
+_custom_ops.rms_norm, _custom_ops.rotary_embedding = _rms_norm, _rotary_embedding

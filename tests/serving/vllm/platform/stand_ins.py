@@ -22,7 +22,7 @@ class Event:
 
 
 class Stream(contextlib.nullcontext):
-    device = torch.device("cpu")
+    device, stream_id = torch.device("cpu"), 0
     wait_stream = wait_event = synchronize = _nothing
 
     def __init__(self, *_, **__):
