@@ -11,9 +11,10 @@ NEEDED = """
     meteorjson msgspec partial_json_parser pillow prometheus-client psutil pybase64 pydantic python-dateutil
     python-multipart pyzmq requests scipy sentencepiece setproctitle soundfile tiktoken uvicorn uvloop xxhash zstandard
 """
-ALONE = (
-    "sglang==1.0.1 torchvision==0.28.0 xgrammar==0.2.9 apache-tvm-ffi==0.1.11 compressed-tensors==0.18.0 loguru gguf"
-)
+ALONE = """
+    sglang==1.0.1 torchvision==0.28.0 xgrammar==0.2.9 apache-tvm-ffi==0.1.11 compressed-tensors==0.18.0 loguru gguf
+    nixl nixl-cu12
+"""
 
 if __name__ == "__main__":
     for arguments in (NEEDED.split(), ["--no-deps", *ALONE.split()]):

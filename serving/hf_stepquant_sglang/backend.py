@@ -24,6 +24,7 @@ class PackedBackend:
     state_pool: Any
     req_to_token_pool: Any
     states: States
+    flashinfer: Any = None  # FlashInfer's kernel for prompts, where SGLang has chosen that
 
     def supports_prefill_graph_extend(self) -> bool:
         return False
@@ -38,6 +39,9 @@ class PackedBackend:
             self.states.bind(layer, pages)
         # Compile and check the kernels for prompts now. SGLang runs those for steps itself, before it captures them.
         self.states.run_chunk(self.states.layouts[layer], pages, nobody, lambda _, dense: (dense, dense))
+        if getattr(self.state_pool.mamba_cache, "intermediate_ssm", None) is not None:  # And those that take drafts in.
+            slots = torch.full((1,), PADDING, dtype=torch.int32, device=device)
+            self.commit(slots, slots - 1, None, None)
 
     def commit(self, slots: Tensor, steps: Tensor, track_slots: Tensor | None, track_steps: Tensor | None) -> None:
         """Take in each request's drafts up to `steps`. A `track_steps` of 0 or more asks for a checkpoint there."""

@@ -18,6 +18,9 @@ from hf_stepquant_engine import Group, Prompts
 from hf_stepquant_kernels import Gates, Requests, Token
 
 from .backend import PADDING, PackedBackend
+from .prompts import by_flashinfer, by_triton
+
+_TRITON = LinearAttnKernelBackend.TRITON
 
 
 class DeltaBackend(PackedBackend):
@@ -26,8 +29,7 @@ class DeltaBackend(PackedBackend):
     requires_contiguous_prefill_state = False
 
     def _create_kernel_dispatcher(self, backends: Any) -> "Dispatcher":
-        # Only the Triton kernel for prompts gives the FP32 checkpoints that the radix cache needs.
-        return Dispatcher(self, self.stock_dispatcher(*[LinearAttnKernelBackend.TRITON] * 3))
+        return Dispatcher(self, self.stock_dispatcher(_TRITON, _TRITON, _TRITON))
 
     def forward_decode(self, layer: Any, *arguments: Any, **keywords: Any) -> Any:
         self.layer = layer
@@ -120,21 +122,18 @@ class Dispatcher:
         options = {name: rest[name] for name in ("A_log", "dt_bias", "lower_bound", "beta_is_raw") if name in rest}
 
         def chunk(prompts: Prompts, dense: Tensor) -> tuple[Tensor, Tensor]:
-            dense, tracking = dense.mT.contiguous(), {}
-            if track_slots is not None:
-                chunks = backend.forward_metadata.track_chunk_idx[prompts.rows]
-                tracking = {"track_state": torch.zeros_like(dense), "track_chunk_idx": chunks}
-            result = self._stock.extend(
-                *(x[:, prompts.tokens] for x in (q, k, v, g, beta)),
-                ssm_states=dense,
-                cache_indices=torch.arange(len(dense), dtype=torch.int32, device=dense.device),
-                query_start_loc=prompts.requests.starts,
-                **options | tracking,
-            )
-            if track_slots is not None:
+            dense, inputs = dense.mT.contiguous(), [x[:, prompts.tokens] for x in (q, k, v, g, beta)]
+            slots = torch.arange(len(dense), dtype=torch.int32, device=dense.device)
+            pool = {"ssm_states": dense, "cache_indices": slots, "query_start_loc": prompts.requests.starts}
+            chunks = None if track_slots is None else backend.forward_metadata.track_chunk_idx[prompts.rows]
+            if backend.flashinfer is None:
+                output, checkpoints = by_triton(self._stock, inputs, pool | options, chunks)
+            else:
+                output, checkpoints = by_flashinfer(backend.flashinfer, inputs, pool, chunks, prompts.bounds)
+            if track_slots is not None and checkpoints is not None:
                 whose = Requests(track_slots[prompts.rows], padding=PADDING)
-                kernels.pack_into(pages, tracking["track_state"].mT, layout, states.backend, whose)
-            return result[0] if isinstance(result, tuple) else result, dense.mT
+                kernels.pack_into(pages, checkpoints.mT, layout, states.backend, whose)
+            return output, dense.mT
 
         outputs = [states.run_chunk(layout, pages, prompts, chunk) for prompts in pieces]
         output = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
@@ -145,6 +144,13 @@ class Dispatcher:
 
 class PackedGDNBackend(DeltaBackend, GDNAttnBackend):
     stock_dispatcher = GDNKernelDispatcher
+
+    def _create_kernel_dispatcher(self, backends: Any) -> Dispatcher:
+        """Of the other kernels for prompts, only FlashInfer's takes FP32 states and gives checkpoints."""
+        if backends.prefill.is_flashinfer():
+            chosen = GDNKernelDispatcher(_TRITON, backends.prefill, _TRITON, ssm_state_dtype=torch.float32)
+            self.flashinfer = chosen.extend_kernel
+        return super()._create_kernel_dispatcher(backends)
 
 
 class PackedKDABackend(DeltaBackend, KDAAttnBackend):

@@ -13,6 +13,8 @@ from hf_stepquant.model.patching import Patch, apply_all, members, update_import
 _SGLANG = f"SGLang {importlib.metadata.version('sglang')}"
 _ATTENTION, _RUNNER = "sglang.srt.layers.attention", "sglang.srt.model_executor.model_runner:ModelRunner"
 _SIZING = "sglang.srt.mem_cache.kv_cache_configurator:KVCacheConfigurator"
+_POOL = "sglang.srt.mem_cache.memory_pool:MambaPool"
+_HOST = "sglang.srt.managers.cache_controller:HiCacheController"
 _COPIES = "sglang.kernels.ops.mamba.mamba_state_scatter_triton"
 
 _EVERY_BACKEND = {
@@ -41,9 +43,16 @@ OVERRIDES = [
 def for_every_process() -> None:
     patches = [
         Patch("sglang.srt.server_args:ServerArgs.check_server_args", "self", _check_arguments),
+        Patch("sglang.srt.server_args:ServerArgs.resolve_once", "self", _resolve_arguments),
         Patch(f"{_RUNNER}.__init__", "self ...", _start_runner),
     ]
     apply_all(_SGLANG, patches)
+
+
+def _resolve_arguments(stock: Callable[..., Any], arguments: Any) -> None:
+    from .startup import resolve
+
+    resolve(stock, arguments)
 
 
 def _check_arguments(stock: Callable[..., Any], arguments: Any) -> Any:
@@ -62,7 +71,7 @@ def _start_runner(stock: Callable[..., Any], runner: Any, *arguments: Any, **key
 @functools.cache
 def for_worker() -> None:
     """`Worker.load_model` also replaces the property `mamba2_cache_params` of the model's config class."""
-    from . import mamba2  # These import SGLang's layers, which the launching process does not need.
+    from . import mamba2, moving, startup  # These import SGLang's layers, which the launching process does not need.
     from .worker import Worker
 
     worker = Worker()
@@ -72,9 +81,22 @@ def for_worker() -> None:
         # On a GPU, SGLang would keep its own kind of records for drafts, and apply them to the pool as floats.
         Patch(f"{_SIZING}._linear_lossless_verify_enabled", "self", lambda *_: False),
         Patch(
-            "sglang.srt.mem_cache.memory_pool:MambaPool.__init__",
-            "self ... spec_state_size speculative_num_draft_tokens allocate_intermediate_ssm",
+            f"{_POOL}.__init__",
+            "self ... mamba_layer_ids spec_state_size speculative_num_draft_tokens allocate_intermediate_ssm",
             worker.make_pool,
+        ),
+        Patch(f"{_POOL}.get_device_pool_infos", "self", moving.host_buffers),
+        Patch(f"{_POOL}._iter_transfer_state_entries", "self", moving.transfer_entries),
+        Patch(f"{_HOST}.attach_storage_backend", "self storage_backend ...", startup.attach_storage),
+        Patch(
+            f"{_HOST}._generate_storage_config",
+            "self model_name ...",
+            lambda *given, **named: moving.name_the_plan_in_keys(worker.identity, *given, **named),
+        ),
+        Patch(
+            "sglang.srt.disaggregation.common.conn:CommonKVManager.__init__",
+            "self args ...",
+            lambda *given, **named: moving.name_the_plan_in_handshake(worker.identity, *given, **named),
         ),
         Patch(
             f"{_ATTENTION}.attention_registry:_create_linear_attention_backend", "runner fallback", worker.make_backend

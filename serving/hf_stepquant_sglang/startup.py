@@ -1,22 +1,23 @@
 """From SGLang's settings to a plan, or to an error that names what cannot be served."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from sglang.srt.arg_groups.model_override_base import model_config_of
+from sglang.srt.arg_groups.model_override_base import model_config_of, resolved_view
+from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.configs.hybrid_arch import mambaish_config
-from sglang.srt.runtime_context import get_device, get_exec, get_model, get_spec, linear_attn_tp_size
+from sglang.srt.distributed.utils import get_pp_indices
+from sglang.srt.runtime_context import get_device, get_exec, get_model, get_parallel, get_spec, linear_attn_tp_size
 from sglang.srt.utils import is_cpu, is_hip
 
 from hf_stepquant import QuantPlan
-from hf_stepquant_engine import load_plan
+from hf_stepquant_engine import load_plan, replaced_flags
 from hf_stepquant_engine.families import served_shape
 
 from . import VARIABLE, option
 
 _SWITCHES = (
     # These move one layer's state at a time, or lay it out in a way of their own.
-    "enable_hierarchical_cache",
     "enable_lmcache",
     "enable_flexkv",
     "enable_unified_cache_external_linker",
@@ -25,8 +26,6 @@ _SWITCHES = (
     "enable_page_major_kv_layout",
     # These read the state as floats.
     "enable_int8_mamba_checkpoint",
-    "enable_linear_replayssm",
-    "enable_linear_replayssm_spec",
     "enable_mis",
     "enable_nvidia_megakernel",
     # These split, trace or resize a step in ways that the layers do not follow.
@@ -38,12 +37,22 @@ _SWITCHES = (
     "enable_mixed_chunk",
 )
 # What other options may be. None is an option that was left out.
-_ALLOWED = {
-    "disaggregation_mode": ("null",),
-    "pp_size": (1,),
+_ALLOWED: dict[str, tuple[Any, ...]] = {
+    "disaggregation_transfer_backend": ("nixl", "mooncake", "mooncake_tcp"),
+    "hicache_storage_backend": ("file",),
+    "hicache_storage_key_scheme": ("rank-suffix",),  # The other cuts a state by heads and layers.
+    "radix_cache_backend": (),
+    "cuda_graph_persistence": (),  # A saved graph skips the kernels' checks, and may be another plan's.
     "attn_cp_size": (1,),
-    "speculative_algorithm": ("NGRAM", "NEXTN", "EAGLE", "EAGLE3"),
-    **{f"linear_attn_{part}backend": ("triton", "auto") for part in ("", "decode_", "prefill_", "verify_")},
+    "speculative_algorithm": ("NGRAM", "NEXTN", "EAGLE", "EAGLE3", "DFLASH", "DSPARK"),
+}
+# Options that only choose how a dense state is kept and updated, and the values at which SGLang keeps nothing more.
+_REPLACED = {
+    "enable_linear_replayssm": False,
+    "enable_linear_replayssm_spec": False,
+    "enable_mamba_cache_stochastic_rounding": False,
+    "linear_attn_decode_backend": "triton",
+    "linear_attn_verify_backend": "triton",
 }
 
 
@@ -56,12 +65,44 @@ def _refuse(refused: Mapping[str, Any]) -> None:
         raise ValueError(f"STEPQuant cannot serve {', or '.join(names)}. Change that, or unset {VARIABLE}.")
 
 
+def resolve(stock: Callable[..., None], arguments: Any) -> None:
+    """For `ServerArgs.resolve_once`. SGLang must not check the replaced options, nor choose them by itself."""
+    if getattr(arguments, "_resolution_finished", False):
+        return
+    declare_resolution(arguments, "stepquant", **_REPLACED)
+    stock(arguments)
+    declare_resolution(arguments, "stepquant", **_REPLACED)
+
+
+def replaced(arguments: Any, has_flashinfer_prompts: bool) -> str | None:
+    """A line that names the options which were typed, and which the packed state replaces."""
+    unused = {**_REPLACED, "mamba_ssm_dtype": None, "mamba_backend": "triton", "linear_attn_backend": "triton"}
+    if not has_flashinfer_prompts:
+        unused["linear_attn_prefill_backend"] = "triton"
+    flags = [_flag(name) for name, value in unused.items() if getattr(arguments, name) not in (None, "auto", value)]
+    return (
+        f"{replaced_flags(flags)} Prompts use {'FlashInfer' if has_flashinfer_prompts else 'Triton'}."
+        if flags
+        else None
+    )
+
+
 def refuse_arguments(arguments: Any) -> None:
-    """Runs in the launching process, before any worker starts."""
-    refused = {_flag(name): getattr(arguments, name) for name in _SWITCHES}
+    """Runs in the launching process, before any worker starts, on what SGLang has resolved."""
+    view = resolved_view(arguments)
+    refused = {_flag(name): getattr(view, name) for name in _SWITCHES}
     for name, allowed in _ALLOWED.items():
-        refused[f"{_flag(name)} {getattr(arguments, name)}"] = getattr(arguments, name) not in (None, *allowed)
+        refused[f"{_flag(name)} {getattr(view, name)}"] = getattr(view, name) not in (None, *allowed)
+    refused["--pp-size together with drafts"] = view.pp_size > 1 and view.speculative_algorithm is not None
     _refuse(refused)
+
+
+def attach_storage(stock: Callable[..., Any], controller: Any, storage_backend: str, *rest: Any, **named: Any) -> Any:
+    """A backend can also be attached to a running server."""
+    _refuse(
+        {f"--hicache-storage-backend {storage_backend}": storage_backend not in _ALLOWED["hicache_storage_backend"]}
+    )
+    return stock(controller, storage_backend, *rest, **named)
 
 
 def check_plan(arguments: Any) -> None:
@@ -69,6 +110,15 @@ def check_plan(arguments: Any) -> None:
     text = (model_config := model_config_of(arguments)).hf_text_config
     layers = getattr(text, "linear_layer_ids", None) or getattr(text, "mamba_layer_ids", ())
     load_plan(option(), served_shape(text, layers), model_config.model_path, text, arguments.revision)
+
+
+def stages_of(plan: QuantPlan, model_config: Any) -> list[list[int]]:
+    """The recurrent layers of each stage of the pipeline."""
+    count = get_parallel().pp_size
+    spans = (range(*get_pp_indices(model_config.num_hidden_layers, rank, count)) for rank in range(count))
+    stages = [[index for index in plan.shape.layers if index in span] for span in spans]
+    _refuse({"a stage of a pipeline that has no recurrent layer": not all(stages)})
+    return stages
 
 
 def load(model_config: Any) -> QuantPlan:

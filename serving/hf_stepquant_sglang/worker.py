@@ -19,14 +19,14 @@ from sglang.srt.runtime_context import (
 
 from hf_stepquant.model.likeness import warning_about
 from hf_stepquant.plan.check import has_failed, verdict
-from hf_stepquant_engine import NO_PLAN, publish
+from hf_stepquant_engine import NO_PLAN, page_identity, publish
 from hf_stepquant_engine.families import attention_layers, attention_values
 
 from .backend import PackedBackend, kernels_for
 from .capacity import STOCK_RATIO, Costs, slots_in
 from .delta import PACKED_BACKENDS
 from .pool import SlotLayout
-from .startup import load
+from .startup import load, replaced, stages_of
 
 logger = logging.getLogger("sglang.stepquant")
 _GIB, _MIB = 2**30, 2**20
@@ -36,12 +36,15 @@ class Worker:
     """The hooks of one process, which serves one model. Each takes the stock function first."""
 
     backend: PackedBackend
+    identity: str
 
     def load_model(self, stock: Callable[..., Any], runner: Any, *arguments: Any, **keywords: Any) -> Any:
         """The processes know their ranks by now, and nothing has been sized yet."""
         if not runner.is_draft_worker:
             self.plan, self.share = load(runner.model_config), (linear_attn_tp_rank(), linear_attn_tp_size())
-            self.layout, config = SlotLayout(self.plan, *self.share), type(mambaish_config(runner.model_config))
+            stages = stages_of(self.plan, runner.model_config)
+            self.identity = page_identity(self.plan, self.share[1]) + f"-pp{len(stages)}" * (len(stages) > 1)
+            self.layout, config = SlotLayout(self.plan, *self.share, stages), type(mambaish_config(runner.model_config))
             dense = config.mamba2_cache_params.fget
             config.mamba2_cache_params = property(lambda own: self.layout.declared(dense(own)))
         result = stock(runner, *arguments, **keywords)
@@ -104,7 +107,7 @@ class Worker:
     def make_pool(self, stock: Callable[..., Any], pool: Any, **settings: Any) -> None:
         stock(pool, **settings | {"allocate_intermediate_ssm": False})
         rows, drafts = settings["spec_state_size"] + 1, settings["speculative_num_draft_tokens"]
-        pool.stepquant_pages = self.layout.arrange(pool, rows, drafts)
+        self.layout.arrange(pool, rows, drafts)
 
     def make_backend(self, stock: Callable[..., Any], runner: Any, kind: type) -> Any:
         if runner.is_draft_worker:  # An MTP head has attention only.
@@ -112,14 +115,19 @@ class Worker:
         if kind not in PACKED_BACKENDS:
             raise ValueError(f"STEPQuant cannot serve this model's {kind.__name__}.")
         self.backend = stock(runner, PACKED_BACKENDS[kind])
-        self.backend.bind(self.plan, self.share)
+        self._bind(self.backend)
         return self.backend
 
     def start_mamba2_backend(self, stock: Callable[..., Any], backend: Any, runner: Any) -> None:
         stock(backend, runner)
         if not runner.is_draft_worker:
             self.backend = backend
-            backend.bind(self.plan, self.share)
+            self._bind(backend)
+
+    def _bind(self, backend: PackedBackend) -> None:
+        backend.bind(self.plan, self.share)
+        if line := replaced(get_server_args(), backend.flashinfer is not None):
+            logger.info(line)
 
     def commit(self, stock: Callable[..., Any], caches: Any, *accepted: Any, **options: Any) -> None:
         self.backend.commit(*accepted)

@@ -19,6 +19,9 @@ os.environ |= {
     "SGLANG_HOST_IP": "127.0.0.1",
     "HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
+    "UCX_TLS": "tcp,self",
+    "UCX_NET_DEVICES": "lo",
+    "MC_FORCE_TCP": "1",
     "DO_NOT_TRACK": "1",
     "TRITON_INTERPRET": "0",
     "TORCHDYNAMO_DISABLE": "1",
@@ -34,3 +37,15 @@ def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     subprocess.run([sys.executable, "-m", f"{__package__}.models", folder], check=True, cwd=ROOT)
     return folder
+
+
+@pytest.fixture(scope="session")
+def allowed(models):
+    """Twice stock SGLang's error, which comes from FP16 activations. Both Qwen families compute one function."""
+    from .engines import engine, mean_error
+    from .test_engine import converse
+
+    with engine(models / "qwen3_5", plan="") as served:
+        first, turn, branch = converse(served)
+        assert "STEPQuant" not in served.log.read_text()
+    return 2 * mean_error(first + turn + branch)

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
+from hf_stepquant.model.patching import wrap
+
 OPS = "sglang.kernels.ops."
 
 
@@ -62,3 +64,20 @@ def enable():
     HookRegistry.register(attention, attend, HookType.AROUND)
     for name in ("fused_mamba_state_scatter_with_mask", "fused_conv_window_scatter_with_mask"):
         HookRegistry.register(f"{OPS}mamba.mamba_state_scatter_triton.{name}", scatter_accepted, HookType.REPLACE)
+
+
+class _AnyDevice(str):
+    def startswith(self, prefix):
+        return isinstance(prefix, tuple) or super().startswith(prefix)
+
+
+def drafters():
+    """DSpark asks for a device that is one of several."""
+    hooks = importlib.import_module("sglang.srt.arg_groups.speculative_hook")
+
+    def handle(stock, arguments):
+        hooks.declare_resolution(arguments, "tests", device=_AnyDevice("cpu"))
+        stock(arguments)
+        hooks.declare_resolution(arguments, "tests", device="cpu")
+
+    wrap(hooks, "_handle_dspark", handle)

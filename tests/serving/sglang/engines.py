@@ -34,12 +34,21 @@ SETTINGS = {
     "log_level": "info",
 }
 DRAFTS = {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 4, "speculative_ngram_max_bfs_breadth": 1}
+MTP = {
+    "attention_backend": "triton",
+    "speculative_algorithm": "NEXTN",
+    "speculative_num_steps": 2,
+    "speculative_eagle_topk": 1,
+    "speculative_num_draft_tokens": 3,
+}
 
 # An engine would import each of SGLang's hundreds of models at its start.
 OTHER_MODELS = ",".join(
     path.stem
     for path in Path(sglang.__file__).parent.glob("srt/models/*.py")
-    if not path.stem.startswith(("qwen3_5", "qwen3_next", "kimi_linear", "nemotron_h", "granitemoehybrid"))
+    if not path.stem.startswith(
+        ("qwen3_5", "qwen3_next", "kimi_linear", "nemotron_h", "granitemoehybrid", "dflash", "dspark")
+    )
 )
 
 
@@ -86,13 +95,16 @@ class Engine:
     def answer(self):
         while not self._pipe.poll(0.2):
             if not self._process.is_alive():
-                raise Stopped(self.log.read_text()[-6000:])
+                raise Stopped(self.log.read_text()[-12000:])
         return self._pipe.recv()
 
-    def complete(self, prompts, tokens=16):
-        """Each result also has its `prompt`."""
+    def start(self, prompts, tokens, **options):
         sampling = {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True}
-        self._pipe.send({"input_ids": prompts, "sampling_params": sampling, "return_logprob": True})
+        self._pipe.send({"input_ids": prompts, "sampling_params": sampling, "return_logprob": True, **options})
+
+    def complete(self, prompts, tokens=16, **options):
+        """Each result also has its `prompt`."""
+        self.start(prompts, tokens, **options)
         return [{**result, "prompt": prompt} for result, prompt in zip(self.answer(), prompts, strict=True)]
 
 

@@ -24,6 +24,12 @@ class PtxPlatform(CpuSRTPlatform):
     def get_default_attention_backend(self):
         return "torch_native"
 
+    def get_default_speculative_draft_attention_backend(self, *_, **__):
+        return "triton"
+
+    def supports_speculative_draft_attention_backend(self, algorithm, backend):
+        return backend == "triton"
+
     def support_mamba_cache_extra_buffer(self):
         return True
 
@@ -60,7 +66,7 @@ def _stand_in():
     Autotuner.prune_configs = lambda tuner, _: tuner.configs[:1]
     Autotuner._bench = lambda *_, **__: [0.0]  # Timing needs a GPU.
     torch.cpu.device = lambda index: contextlib.nullcontext()  # The chunk kernels enter their device.
-    torch.Tensor.pin_memory = lambda tensor, *_: tensor
+    torch.Tensor.pin_memory = torch.Tensor.record_stream = lambda tensor, *_: tensor
     convolution = importlib.import_module(OPS + "mamba.causal_conv1d_triton").CausalConv1dOp
     convolution.register_oot_forward(convolution, convolution.forward_triton, "native")
     for name in ("causal_conv1d_fn", "causal_conv1d_update"):  # The mixer imports these only on a GPU.

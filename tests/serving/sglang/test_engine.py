@@ -4,15 +4,7 @@ import shutil
 
 import pytest
 
-from .engines import DRAFTS, engine, mean_error, prompts, text
-
-MTP = {
-    "attention_backend": "triton",
-    "speculative_algorithm": "NEXTN",
-    "speculative_num_steps": 2,
-    "speculative_eagle_topk": 1,
-    "speculative_num_draft_tokens": 3,
-}
+from .engines import DRAFTS, MTP, engine, mean_error, prompts, text
 
 
 def converse(served, resumed=1):
@@ -27,15 +19,6 @@ def converse(served, resumed=1):
     branches = served.complete([first[3]["prompt"][: 66 + 2 * index] for index in range(resumed)], 12)
     assert [result["meta_info"]["cached_tokens"] for result in turns + branches] == [128] * resumed + [64] * resumed
     return first, turns, branches
-
-
-@pytest.fixture(scope="module")
-def allowed(models):
-    """Twice stock SGLang's error, which comes from FP16 activations. Both Qwen families compute one function."""
-    with engine(models / "qwen3_5", plan="") as served:
-        first, turn, branch = converse(served)
-        assert "STEPQuant" not in served.log.read_text()
-    return 2 * mean_error(first + turn + branch)
 
 
 def assert_exact(parts, allowed, demo="gdn"):

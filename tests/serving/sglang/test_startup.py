@@ -1,11 +1,11 @@
 import os
 import subprocess
 import sys
-from argparse import Namespace
 from pathlib import Path
 
 import pytest
 import sglang.srt.server_args
+from sglang.srt.arg_groups.overrides import declare_resolution
 
 import hf_stepquant_sglang as plugin
 from hf_stepquant.calibration.synthetic import synthetic_statistics
@@ -19,7 +19,6 @@ from .full_size import capacity, write_model
 REFUSED = {
     **dict.fromkeys(
         [
-            "enable_hierarchical_cache",
             "enable_lmcache",
             "enable_flexkv",
             "enable_unified_cache_external_linker",
@@ -27,8 +26,6 @@ REFUSED = {
             "enable_unified_memory",
             "enable_page_major_kv_layout",
             "enable_int8_mamba_checkpoint",
-            "enable_linear_replayssm",
-            "enable_linear_replayssm_spec",
             "enable_mis",
             "enable_nvidia_megakernel",
             "enable_two_batch_overlap",
@@ -39,12 +36,13 @@ REFUSED = {
         ],
         True,
     ),
-    "disaggregation_mode": "decode",
-    "pp_size": 2,
+    "disaggregation_transfer_backend": "mori",
+    "hicache_storage_backend": "hf3fs",
+    "hicache_storage_key_scheme": "unified",
+    "radix_cache_backend": "flexkv",
+    "cuda_graph_persistence": "load",
     "attn_cp_size": 2,
     "speculative_algorithm": "STANDALONE",
-    "linear_attn_backend": "flashinfer",
-    "linear_attn_verify_backend": "flashinfer",
 }
 
 
@@ -55,12 +53,12 @@ def test_without_the_variable_nothing_more_is_imported():
 
 
 @pytest.mark.parametrize(("name", "value"), REFUSED.items())
-def test_an_option_that_cannot_be_served_is_named(name, value):
+def test_an_option_that_cannot_be_served_is_named_even_if_sglang_chose_it(name, value):
     defaults = sglang.srt.server_args.ServerArgs(model_path="unused")
     startup.refuse_arguments(defaults)
-    given = Namespace(**{field: getattr(defaults, field) for field in defaults.__struct_fields__} | {name: value})
+    declare_resolution(defaults, "a hook of SGLang's", **{name: value})
     with pytest.raises(ValueError, match=f"cannot serve --{name.replace('_', '-')}"):
-        startup.refuse_arguments(given)
+        startup.refuse_arguments(defaults)
 
 
 @pytest.mark.parametrize(

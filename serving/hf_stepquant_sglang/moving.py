@@ -1,0 +1,42 @@
+"""Slots on their way to the host, to files and to another server.
+
+SGLang would move each of its "layers" apart, and our pages straddle those. So a slot is declared as one buffer with no
+layers, which SGLang loads with the first layer and sends in one piece. Its keys and its handshake also get the plan.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
+
+
+def host_buffers(stock: Callable[..., Any], pool: Any) -> Any:
+    """For `MambaPool.get_device_pool_infos`."""
+    (info,) = stock(pool)
+    buffers = info.buffer_info
+    others = pool.stepquant_slots, *buffers.extra_checkpoint_buffers
+    buffers = msgspec.structs.replace(buffers, temporal=buffers.temporal[..., :0], extra_checkpoint_buffers=others)
+    return (msgspec.structs.replace(info, buffer_info=buffers),)
+
+
+def transfer_entries(stock: Callable[..., Any], pool: Any) -> Iterator[Any]:
+    """For `MambaPool._iter_transfer_state_entries`: a name, a tensor by slots, an axis to cut it on, and a layer."""
+    yield from (entry for entry in stock(pool) if entry[0] != "temporal")
+    yield "temporal", pool.stepquant_slots, None, pool.mamba_layer_ids[0]
+
+
+def name_the_plan_in_keys(
+    identity: str, stock: Callable[..., Any], controller: Any, *arguments: Any, **keywords: Any
+) -> Any:
+    """For `_generate_storage_config`. The file backend puts the model's name in every key."""
+    config = stock(controller, *arguments, **keywords)
+    return dataclasses.replace(config, model_name=f"{config.model_name}-{identity}")
+
+
+def name_the_plan_in_handshake(
+    identity: str, stock: Callable[..., Any], manager: Any, args: Any, *arguments: Any, **keywords: Any
+) -> Any:
+    """A decoding server, stock or not, compares this string with the other server's, and shows both if they differ."""
+    args.kv_cache_dtype_str = f"{args.kv_cache_dtype_str} with {identity}"
+    return stock(manager, args, *arguments, **keywords)
