@@ -36,4 +36,4 @@ def by_flashinfer(
         options |= {"state_checkpoint_cu_starts": firsts, "state_checkpoint_every_n_tokens": size}
     output, _, every = kernel.extend(*inputs, num_state_checkpoints=count, **options)
     states.copy_(options["ssm_states"][1:])
-    return output, every[0, (firsts[:-1] + chunks - 1).clamp(0, count - 1)] if count else None
+    return output, None if chunks is None or not count else every[0, (firsts[:-1] + chunks - 1).clamp(0, count - 1)]

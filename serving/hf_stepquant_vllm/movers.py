@@ -12,8 +12,8 @@ def _unread_in(name: str | None, module: str | None, extra: Mapping[str, Any]) -
         yield f"the connector {name}" + f" from {module}" * (module is not None)
     elif name == "MultiConnector":
         for each in extra.get("connectors", ()):
-            names = "kv_connector", "kv_connector_module_path"
-            yield from _unread_in(*map(each.get, names), each.get("kv_connector_extra_config", {}))
+            name, module = each.get("kv_connector"), each.get("kv_connector_module_path")
+            yield from _unread_in(name, module, each.get("kv_connector_extra_config", {}))
     elif name == _OFFLOADING:
         if extra.get("spec_name") not in (None, "CPUOffloadingSpec", "TieringOffloadingSpec", "FSOffloadingSpec"):
             yield f"the offloading spec {extra['spec_name']}"

@@ -1,5 +1,6 @@
 import contextlib
 import json
+import json
 import os
 import re
 import shlex
@@ -20,7 +21,7 @@ import hf_stepquant as sq
 
 from ...cli.test_commands import report
 from ...helpers import ASSETS, ROOT, generate, mixed_plan
-from .engines import SETTINGS, prompts, reference
+from .engines import DRAFTS, SETTINGS, prompts, reference
 
 COMMAND = Path(sys.executable).with_name("hf-stepquant")
 SERVING = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
@@ -109,11 +110,12 @@ def test_the_openai_client_completes_streams_and_cancels(server, allowed):
 
 
 @pytest.mark.full
-def test_two_replicas_share_their_experts(models, allowed, tmp_path, unused_port):
+@pytest.mark.parametrize("drafts", [[], ["--speculative-config", json.dumps(DRAFTS)]], ids=["plain", "drafts"])
+def test_two_replicas_share_their_experts(models, allowed, drafts, tmp_path, unused_port):
     """A replica with no request still takes part in every step, on padding alone."""
     limit, folder = allowed("qwen3_next"), models["qwen3_next"]
     options = {**SETTINGS, "host": "127.0.0.1", "port": unused_port, "data_parallel_size": 2, "api_server_count": 1}
-    flags = [f"--{name}" if value is True else f"--{name}={value}" for name, value in options.items()]
+    flags = [f"--{name}" if value is True else f"--{name}={value}" for name, value in options.items()] + drafts
     client, errors = openai.OpenAI(base_url=f"http://127.0.0.1:{unused_port}/v1", api_key="unused"), []
 
     def ask(rank, prompt):
