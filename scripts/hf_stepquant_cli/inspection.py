@@ -25,7 +25,7 @@ from .loading import Source, finding, parse_attention
 from .options import Given
 from .reporting import Report, size, table
 
-ENGINE_OPTIONS = "engine tensor_parallel pool_gib drafts kv_cache_dtype prefix_caching"
+ENGINE_OPTIONS = "engine tensor_parallel pool_gib host_gib shared_prefix drafts kv_cache_dtype prefix_caching"
 _MODEL_OPTIONS = (
     "attention attention_bits requests context gpu_gib weights_gib weight_bits prefill_chunk_size device dtype"
 )
@@ -74,6 +74,8 @@ def run(
     # Hide transformers' advice on speed, which does not apply to a pass without weights.
     transformers.logging.set_verbosity_error()
     config, planning = _config(source), bits is not None or method is not None
+    if target.shared_prefix >= sizes["context"]:
+        raise ValueError("--shared-prefix is a part of --context, and must be shorter.")
     if (planning and plan_source) or (config is None and (planning or plan_source)):
         raise ValueError("Name a model, and then either --plan, or --bits and --method for an estimate.")
     given.refuse(f"{ENGINE_OPTIONS} {_MODEL_OPTIONS}", config is None, "on a plan without its model")

@@ -288,6 +288,8 @@ def inspect(
     tensor_parallel: Annotated[int, _in("The engine", "Its processes, each with --gpu-gib.", min=1)] = 1,
     engine: Annotated[Engine, _in("The engine", "Predict what this one will log.")] = Engine.vllm,
     pool_gib: Annotated[float | None, _in("The engine", "Its memory for requests, if known.", min=0, max=2**20)] = None,
+    host_gib: Annotated[float, _in("The engine", "Its host cache, for all its processes.", min=0, max=2**20)] = 0,
+    shared_prefix: Annotated[int, _in("The engine", "Tokens of --context that all conversations share.", min=0)] = 0,
     drafts: Drafts = 0,
     kv_cache_dtype: KvCacheDtype = "auto",
     prefix_caching: Annotated[bool, _in("The engine", "Whether it caches prefixes.")] = True,
@@ -301,8 +303,11 @@ def inspect(
     source, weights = Source(model_or_plan, None, dtype, revision), weights_gib and int(weights_gib * 2**30)
     sizes: dict[str, Any] = {"requests": requests, "context": context, "gpu_nbytes": int(gpu_gib * 2**30)}
     sizes |= {"weights_nbytes": weights, "weight_bits": weight_bits, "prefill_chunk_size": prefill_chunk_size}
-    target = Target(engine.value, device, tensor_parallel, drafts, kv_cache_dtype, prefix_caching, pool_gib)
+    target = Target(
+        engine.value, device, tensor_parallel, drafts, kv_cache_dtype, prefix_caching, pool_gib, host_gib, shared_prefix
+    )
     given = Given(command)
+    given.refuse("host_gib shared_prefix", not prefix_caching, "with --no-prefix-caching")
     is_served = "engine" in given.named or bool(given.changed(ENGINE_OPTIONS))
     given.refuse("requests prefill_chunk_size attention attention_bits", is_served and not as_json, "on an engine")
     arguments = source, plan, (attention, attention_bits), bits, method, plots, target, is_served, given

@@ -10,7 +10,8 @@ from .families import attention_values
 
 
 class Settings(NamedTuple):
-    """`pool_nbytes` is what each process has for states and attention together."""
+    """`pool_nbytes` is what each process has for states and attention together, and `host_nbytes` its host cache.
+    `shared_prefix` is how many tokens of the context all conversations share."""
 
     pool_nbytes: int
     context: int
@@ -20,6 +21,15 @@ class Settings(NamedTuple):
     drafts: int = 0
     prefix_caching: bool = True
     kv_cache_dtype: str = "auto"
+    host_nbytes: int = 0
+    shared_prefix: int = 0
+
+    def warm_conversations(self, state_nbytes: int, block: int, block_nbytes: int) -> int:
+        """The most idle conversations that can resume from their last whole block, with one checkpoint each. A host
+        cache also holds all that the device does, so the two do not add up."""
+        shared, whole = self.shared_prefix // block, self.context // block
+        room = max(self.pool_nbytes, self.host_nbytes) - shared * block_nbytes - bool(shared) * state_nbytes
+        return max(room, 0) // ((whole - shared) * block_nbytes + state_nbytes) if self.prefix_caching and whole else 0
 
     def token_nbytes(self, text_config: Any, shape: StateShape) -> int:
         """Of one attention layer, in one process."""

@@ -77,6 +77,8 @@ def predict_capacity(config: Any, plan: QuantPlan, engine: Settings) -> dict[str
             "tokens": tokens,
             "running": min(slots // each, tokens // engine.context),
             "cached_prefixes": min(slots, tokens // engine.context) * engine.prefix_caching,
+            "checkpoint_nbytes": slot,
+            "warm_conversations": engine.warm_conversations(slot, 1, token),
             "best_ratio": states / keys,
             "max_concurrency": max(memory - slot, 0) / (states + keys),
         }

@@ -52,6 +52,8 @@ def predict_capacity(config: Any, plan: QuantPlan, engine: Settings) -> dict[str
         # An idle prefix keeps its whole blocks, and one state.
         cached = pool // _pages_a_request(layers, int(blocks), 1)[1] if engine.prefix_caching and blocks >= 1 else 0
         sizes = {"block_size": block, "padding": page / (convolution + nbytes) - 1, "per_request": pages * group * page}
+        state, keys = (_pages_a_request(layers, *each)[1] * group * page for each in ((0, 1), (1, 0)))
+        sizes |= {"checkpoint_nbytes": state, "warm_conversations": engine.warm_conversations(state, block, keys)}
         return {**sizes, "max_concurrency": pool / pages, "cached_prefixes": cached}
 
     # A dense state takes a page for each draft, and one for a checkpoint from the middle of a prompt. On a CPU, the

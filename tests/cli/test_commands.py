@@ -155,6 +155,17 @@ def test_inspect_leaves_the_engine_its_reserve_and_ends_with_a_verdict(engine):
     assert printed.splitlines()[-2].split()[:3] == ["hf-stepquant", "calibrate", "Qwen/Qwen3.5-9B"]
 
 
+@pytest.mark.parametrize(("engine", "flag"), [("vllm", "--kv-offloading-size 1"), ("sglang", "--hicache-size 1")])
+def test_inspect_counts_the_conversations_that_stay_warm(engine, flag):
+    command = "inspect", ASSETS / "gdn", "--engine", engine, "--pool-gib", 0.25, "--context", 8192
+    alone, hosted = report(*command), report(*command, "--host-gib", 1, "--shared-prefix", 4096)
+    packed, token = hosted[engine]["packed"], 2 * 32 * 2  # one layer of attention, with one head of 32
+    each = packed["checkpoint_nbytes"] + 4096 * token
+    assert packed["warm_conversations"] == pytest.approx(2**30 / each, rel=0.05)
+    assert alone[engine]["packed"]["warm_conversations"] == pytest.approx(2**28 / (each + 4096 * token), rel=0.08)
+    assert "stay warm" in hosted["verdict"]["text"] and flag in hosted["verdict"]["commands"][-1]
+
+
 def test_kept_statistics_give_the_plan_that_eval_names_for_vllm_with_no_model(calibrated):
     engine = "--engine", "vllm", "--serve-on", "cpu", "--drafts", 2
     quality = report("eval", calibrated, *EVALUATION, *engine, "--max-kl", 0.001, "--no-baselines")["quality"]
@@ -288,6 +299,7 @@ def test_doctor_passes_and_fails_with_the_kernels():
         ("eval model --limit 3", "--limit has no effect"),
         ('generate model The --attention {"nbits":2} --attention-bits 4', "different bits"),
         ("inspect short.txt --no-prefix-caching", "--no-prefix-caching has no effect"),
+        ("inspect kda --shared-prefix 4096", "must be shorter"),
         ("inspect kda --engine vllm --device cpu", "only on a GPU"),
         ("bench --no-model --dtype float32", "--dtype has no effect"),
         ("calibrate model --output plan --default", "kept in a model's config"),

@@ -30,13 +30,16 @@ class Target(NamedTuple):
     kv_cache_dtype: str
     prefix_caching: bool = True
     pool_gib: float | None = None
+    host_gib: float = 0
+    shared_prefix: int = 0
 
     def _settings(self, config: Any, dtype: torch.dtype | None, pool_nbytes: int = 0, context: int = 1) -> Settings:
         """The engines serve FP32 weights in 16 bits."""
         dtype = dtype if dtype is not None and dtype.itemsize == 2 else torch.bfloat16
         keys = cache_dtype(config) if self.kv_cache_dtype == "auto" else self.kv_cache_dtype
         sharing = self.tensor_parallel, self.drafts, self.prefix_caching, keys
-        return Settings(pool_nbytes, context, dtype, self.device, *sharing)
+        host = int(self.host_gib * 2**30) // self.tensor_parallel
+        return Settings(pool_nbytes, context, dtype, self.device, *sharing, host, self.shared_prefix)
 
     def problem(self, shape: StateShape) -> str | None:
         """Why the engine would refuse such a model, if it would."""
@@ -111,6 +114,11 @@ class Target(NamedTuple):
             words += ["--kv-cache-dtype", "fp8_e4m3" if self.kv_cache_dtype == "fp8" else self.kv_cache_dtype]
         if not self.prefix_caching:
             words += ["--no-enable-prefix-caching" if is_vllm else "--disable-radix-cache"]
+        if self.host_gib and is_vllm:
+            words += ["--kv-offloading-size", f"{self.host_gib:g}"]
+        elif self.host_gib:  # SGLang counts whole gigabytes for each process.
+            size = max(int(self.host_gib * 2**30 / 1e9 / self.tensor_parallel), 1)
+            words += ["--enable-hierarchical-cache", "--hicache-size", str(size)]
         if self.drafts and is_vllm:
             words += ["--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": self.drafts})]
         return shlex.join(words)

@@ -17,12 +17,14 @@ _COLUMNS = {
         "padding": ("Padding", ".0%"),
         "max_concurrency": ("Maximum concurrency", ",.2f"),
         "cached_prefixes": ("Cached prefixes", ","),
+        "warm_conversations": ("Warm chats", ","),
     },
     "sglang": {
         "slots": ("Slots", ","),
         "tokens": ("Tokens", ","),
         "running": ("Running", ","),
         "cached_prefixes": ("Cached prefixes", ","),
+        "warm_conversations": ("Warm chats", ","),
         "max_concurrency": ("Running at the best ratio", ",.1f"),
     },
 }
@@ -41,9 +43,12 @@ def judge(report: Report, target: Target, source: Source, plan: str | None, cali
     if packed < 1:
         text = f"No request of {memory['context']:,} tokens fits. Quantise the weights, or take more memory."
     elif gain is not None and gain < _LEAST_GAIN:
-        text = f"Packing gains under a tenth here: {fitting}. A BF16 state will do."
+        text = f"Packing gains under a tenth here: {fitting}." + " A BF16 state will do." * (not target.host_gib)
     else:
         text = f"With a packed state {fitting}" + ("." if gain is None else f": {gain:.2f}× as many.")
+    if capacity is not None and packed >= 1 and (target.host_gib or target.shared_prefix):
+        warm, rival = (capacity[state]["warm_conversations"] for state in ("packed", "bf16"))
+        text += f" Up to {warm:,} conversations stay warm, against {rival:,} with a BF16 state."
     commands, plan, model = [], plan if calibrate is None else "plan", source.name
     revision = [] if source.revision is None else ["--revision", source.revision]
     has_code = report["plan"]["model_type"] == "kimi_linear" and not Path(model, "tokenizer.json").exists()
