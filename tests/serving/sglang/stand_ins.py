@@ -158,3 +158,14 @@ def shared_work():
     wrap(decode_attention, "decode_attention_fwd", attend)
     parallel_state.reg_all_gather_into_tensor, parallel_state.reg_reduce_scatter_tensor = gather, scatter
     wrap(fused_moe_native, "moe_forward_native", experts)
+
+
+def no_model():
+    """The scheduler and the caches run, and the model computes nothing."""
+    from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+    from sglang.srt.models.qwen3_5_text import Qwen3_5ForCausalLM
+
+    def forward(model, input_ids, positions, forward_batch, **_):
+        return LogitsProcessorOutput(torch.zeros(forward_batch.batch_size, model.config.vocab_size))
+
+    Qwen3_5ForCausalLM.forward = forward

@@ -13,8 +13,9 @@ from hf_stepquant_sglang import startup
 
 from ...cli.test_commands import report
 from ...helpers import QWEN_27B, run_python, undeclared_overrides
+from ..agents import write_model
 from .engines import DRAFTS, Stopped, engine
-from .full_size import capacity, write_model
+from .full_size import capacity
 
 REFUSED = {
     **dict.fromkeys(
