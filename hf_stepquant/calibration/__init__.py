@@ -70,6 +70,8 @@ def calibrate(
     budgets = budgets_to_try(part, method, bits, window, pivot_count(shape, method, pivots))
     check_limit(max_kl, check)
     check_layers(model, shape)
+    if check and model.get_output_embeddings() is None:
+        raise ValueError("The check needs a model that predicts tokens. Load it with its head, or pass check=False.")
     samples = calibration_samples(model, data, tokenizer, column, num_samples, seq_len, seed)
     statistics = measure(model, samples, method, basis, pivots, seed)
     plan_at = functools.partial(

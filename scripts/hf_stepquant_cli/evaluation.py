@@ -26,16 +26,16 @@ from .reporting import Report, table
 from .statistics import read_statistics
 
 
-def _budgets(part: StateShape) -> list[float]:
-    return [bits for bits in SWEEP_BITS if can_meet(part, bits, None)]
+def _budgets(statistics: sq.Statistics, part: StateShape) -> list[float]:
+    return [bits for bits in SWEEP_BITS if can_meet(part, bits, None, statistics.widths[0])]
 
 
 def _engine_sweep(target: Target, model: str, config: Any, source: str) -> tuple[list[sq.QuantPlan], list[str]]:
     """The very plans that `calibrate --statistics` would make for the engine, and its options for them."""
     statistics = read_statistics(source, model, config, "readout", {})
     target.check(statistics.shape)
-    plans = [target.plan(config, statistics, x) for x in _budgets(statistics.shape.share(target.tensor_parallel))]
-    return plans, [*target.options(), "--statistics", source]
+    budgets = _budgets(statistics, statistics.shape.share(target.tensor_parallel))
+    return [target.plan(config, statistics, x) for x in budgets], [*target.options(), "--statistics", source]
 
 
 def _own_sweep(plan: sq.QuantPlan, source: str) -> tuple[list[sq.QuantPlan] | None, list[str]]:
@@ -48,7 +48,7 @@ def _own_sweep(plan: sq.QuantPlan, source: str) -> tuple[list[sq.QuantPlan] | No
     if plan.method != "readout" or not torch.equal(statistics.impact, impact):
         return None, []
     equal, processes = "equal_layers" in plan.calibration, plan.calibration.get("tensor_parallel")
-    budgets = _budgets(budgeted_part(plan.shape, plan.method, equal, processes))
+    budgets = _budgets(statistics, budgeted_part(plan.shape, plan.method, equal, processes))
     plans = [statistics.plan(bits, equal_layers=equal, tensor_parallel=processes) for bits in budgets]
     return plans, [*["--equal-layers", "--tensor-parallel", str(processes)] * equal, "--statistics", source]
 

@@ -94,3 +94,8 @@ def test_the_check_can_be_turned_off_and_changes_no_plan(capsys):
 def test_a_limit_that_cannot_apply_is_refused(options):
     with pytest.raises(ValueError, match="max_kl"):
         sq.calibrate(tiny_model("qwen3_next"), "missing.txt", **options)
+
+
+def test_a_model_with_no_head_is_refused_before_it_is_measured():
+    with pytest.raises(ValueError, match="pass check=False"):
+        sq.calibrate(tiny_model("qwen3_next").model, "missing.txt")
