@@ -43,12 +43,16 @@ def samples_are_split(family, method):
     model, seen = tiny_model(family), set()
     expected = alone(model, method)
     # The segments that gradients are taken on are not samples.
-    model.get_input_embeddings().register_forward_pre_hook(
+    hook = model.get_input_embeddings().register_forward_pre_hook(
         lambda _, ids: None if torch.is_grad_enabled() else seen.add(tuple(ids[0][0].tolist()))
     )
-    assert_same_plan(sq.calibrate(model, TOKEN_IDS, method=method), expected)
+    sq.collect_statistics(model, TOKEN_IDS, method=method)
+    hook.remove()
+    assert_same_plan(plan := sq.calibrate(model, TOKEN_IDS, method=method), expected)
+    for text, whole in zip(plan.check["texts"], expected.check["texts"], strict=True):
+        assert text["tokens"] == whole["tokens"] and abs(text["int8"] / whole["int8"] - 1) < 0.01
     shares = [None, None]
-    dist.all_gather_object(shares, seen)
+    dist.all_gather_object(shares, {ids for ids in seen if len(ids) == TOKEN_IDS.shape[1]})  # Far samples are longer.
     assert sorted([*shares[0], *shares[1]]) == sorted(map(tuple, TOKEN_IDS.tolist()))
     assert abs(len(shares[0]) - len(shares[1])) <= 1
 
