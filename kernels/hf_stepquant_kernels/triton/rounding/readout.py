@@ -202,7 +202,9 @@ def fit_readout(head: Head, source: Dense | Packed, F: tl.constexpr) -> None:
         b_columns = load_vector(head.scales, F.V, F.BV)
         if quiet:
             p_row_scale = row_scales(head, F) + i_row
-            tl.store(p_row_scale, -tl.load(p_row_scale, mask=m_quiet_rows), mask=m_quiet_rows)
+            b_negated = -tl.load(p_row_scale, mask=m_quiet_rows)
+            tl.debug_barrier()  # Every thread has read these scales before any overwrites them.
+            tl.store(p_row_scale, b_negated, mask=m_quiet_rows)
             tl.debug_barrier()
         else:
             b_profile, _ = _column_profile(head, source, kept, tl.maximum(tl.cdiv(kept, SAMPLE_ROWS), 1), F)
