@@ -37,15 +37,3 @@ def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     subprocess.run([sys.executable, "-m", f"{__package__}.models", folder], check=True, cwd=ROOT)
     return folder
-
-
-@pytest.fixture(scope="session")
-def allowed(models):
-    """Twice stock SGLang's error, which comes from FP16 activations. Both Qwen families compute one function."""
-    from .engines import engine, mean_error
-    from .test_engine import converse
-
-    with engine(models / "qwen3_5", plan="") as served:
-        first, turn, branch = converse(served)
-        assert "STEPQuant" not in served.log.read_text()
-    return 2 * mean_error(first + turn + branch)

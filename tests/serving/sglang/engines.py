@@ -155,3 +155,10 @@ def mean_error(results, demo="gdn"):
         served = torch.tensor([entry[0] for entry in result["meta_info"]["output_token_logprobs"]])
         errors.append(served - reference(result["prompt"], result["output_ids"], demo))
     return float(torch.cat(errors).abs().mean())
+
+
+def twice_stock(models, results):
+    """Twice the error of stock SGLang on the same prompts of the demo Qwen. It varies threefold between prompts."""
+    with engine(models / "qwen3_5", plan="") as served:
+        tokens = max(len(result["output_ids"]) for result in results)
+        return 2 * mean_error(served.complete([result["prompt"] for result in results], tokens))

@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 
-from .engines import MTP, Stopped, engine, free_port, mean_error, prompts
+from .engines import MTP, Stopped, engine, free_port, mean_error, prompts, twice_stock
 
 _rooms = itertools.count(1)
 
@@ -39,19 +39,20 @@ def through(reader, decoder, token_ids):
     ],
     ids=["nixl", "nixl with drafts", "mooncake with drafts"],
 )
-def test_decoding_goes_on_from_another_servers_state_of_the_same_plan(models, allowed, backend, options, tmp_path):
+def test_decoding_goes_on_from_another_servers_state_of_the_same_plan(models, backend, options, tmp_path):
     if backend == "mooncake":
         pytest.importorskip("mooncake.engine", exc_type=ImportError, reason="needs Mooncake, and libibverbs")
     with server(models, "prefill", backend, "uneven", tmp_path / "spoil", **options) as reader:
         with server(models, "decode", backend, "uneven", **options) as decoder:
-            assert mean_error(through(reader, decoder, prompts(40, 150, 9))) < allowed
+            sound = through(reader, decoder, prompts(40, 150, 9, 70))
             (tmp_path / "spoil").touch()
-            assert mean_error(through(reader, decoder, prompts(30))) > 2 * allowed
+            spoiled = through(reader, decoder, prompts(30))
         with (
             server(models, "decode", backend, "regained", **options) as decoder,
             pytest.raises(Stopped, match=r"prefill server has .* with stepquant-v1-plan-.* decode server has .* with"),
         ):
             through(reader, decoder, prompts(9))
+    assert mean_error(sound) < twice_stock(models, sound) < mean_error(spoiled) / 2
 
 
 @pytest.mark.full

@@ -21,6 +21,15 @@ def converse(served, resumed=1):
     return first, turns, branches
 
 
+@pytest.fixture(scope="module")
+def allowed(models):
+    """Twice stock SGLang's error, which comes from FP16 activations. Both Qwen families compute one function."""
+    with engine(models / "qwen3_5", plan="") as served:
+        first, turn, branch = converse(served)
+        assert "STEPQuant" not in served.log.read_text()
+    return 2 * mean_error(first + turn + branch)
+
+
 def assert_exact(parts, allowed, demo="gdn"):
     errors = [mean_error(results, demo) for results in parts]
     assert max(errors) < allowed, errors

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from .engines import DRAFTS, engine, mean_error, prompts, text
+from .engines import DRAFTS, engine, mean_error, prompts, text, twice_stock
 
 HOST_CACHE = {"enable_hierarchical_cache": True, "hicache_ratio": 8, "max_total_tokens": 512}
 HOST_CACHE |= {"max_mamba_cache_size": 10, "max_running_requests": 2, "stand_ins": "copies.enable"}
@@ -21,30 +21,29 @@ def resumed(served, turn):
 
 
 @pytest.mark.parametrize("drafts", [DRAFTS, pytest.param({}, marks=pytest.mark.full)], ids=["drafts", "plain"])
-def test_a_chat_resumes_from_the_host(models, allowed, drafts, tmp_path):
+def test_a_chat_resumes_from_the_host(models, drafts, tmp_path):
     # Its pages differ in size, and so straddle SGLang's layers.
     plan, variables = models / "qwen3_5" / "uneven", {"SPOIL": str(tmp_path / "spoil")}
     with engine(models / "qwen3_5", plan, variables=variables, **HOST_CACHE, **drafts) as served:
         served.complete(prompts(130), 1)
-        sound = resumed(served, 0)
+        sound = [result for turn in range(3) for result in resumed(served, turn)]
         (tmp_path / "spoil").touch()
-        spoiled = resumed(served, 1)
-    assert from_the("host", sound + spoiled) == [128, 128]
-    assert mean_error(sound) < allowed < mean_error(spoiled) / 2
+        spoiled = resumed(served, 3)
+    assert from_the("host", sound + spoiled) == [128] * 4
+    assert mean_error(sound) < twice_stock(models, sound) < mean_error(spoiled) / 2
 
 
-def test_files_outlive_a_server_and_are_a_miss_under_another_plan(models, allowed, tmp_path):
+def test_files_outlive_a_server_and_are_a_miss_under_another_plan(models, tmp_path):
     variables = {"SPOIL": str(tmp_path / "spoil"), "SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": str(tmp_path / "files")}
     options = HOST_CACHE | {"hicache_storage_backend": "file", "hicache_storage_prefetch_policy": "wait_complete"}
     options["hicache_storage_backend_extra_config"] = '{"prefetch_threshold": 1}'
-    cached = []
+    results = []
     for plan in ("uneven", "uneven", "regained"):
         with engine(models / "qwen3_5", models / "qwen3_5" / plan, variables=variables, **options) as served:
-            (result,) = served.complete(prompts(130), 12)
+            results += served.complete(prompts(130), 36)
             deadline = time.monotonic() + 60
             while len([*(tmp_path / "files").rglob("*.bin")]) <= 128:  # a file for each token, and one for the state
                 assert time.monotonic() < deadline
                 served.complete(prompts(1), 1)
-        assert mean_error([result]) < allowed
-        cached.append(result["meta_info"]["cached_tokens"])
-    assert cached == [0, 128, 0]
+    assert [result["meta_info"]["cached_tokens"] for result in results] == [0, 128, 0]
+    assert max(mean_error([result]) for result in results) < twice_stock(models, results[:1])

@@ -3,11 +3,11 @@
 import pytest
 
 from ..models import write_drafter
-from .engines import DRAFTS, MTP, engine, mean_error, prompts
-from .test_engine import TWO_PROCESSES, assert_exact, converse
+from .engines import DRAFTS, MTP, engine, mean_error, prompts, twice_stock
+from .test_engine import TWO_PROCESSES, converse
 
 
-def test_options_for_a_dense_state_are_accepted_and_prompts_use_flashinfer(models, allowed):
+def test_options_for_a_dense_state_are_accepted_and_prompts_use_flashinfer(models):
     dense = {"enable_linear_replayssm_spec": True, "mamba_ssm_dtype": "bfloat16"}
     dense |= {"linear_attn_prefill_backend": "flashinfer", "linear_attn_decode_backend": "flashinfer"}
     with engine(models / "qwen3_5", stand_ins="stand_ins.flashinfer", **dense, **DRAFTS) as served:
@@ -16,7 +16,7 @@ def test_options_for_a_dense_state_are_accepted_and_prompts_use_flashinfer(model
         again = served.complete([result["prompt"] + result["output_ids"][:1] for result in first], 8)
         log = served.log.read_text()
     assert [result["meta_info"]["cached_tokens"] for result in again] == [64, 0, 128, 64]
-    assert_exact([first, again], allowed)
+    assert mean_error(first + again) < twice_stock(models, again)
     assert "replaces --enable-linear-replayssm-spec, --linear-attn-decode-backend, --mamba-ssm-dtype," in log
     assert log.count("The packed state replaces") == 1 and "Prompts use FlashInfer" in log and "FLASHINFER" in log
 
@@ -31,16 +31,18 @@ def test_options_for_a_dense_state_are_accepted_and_prompts_use_flashinfer(model
     ],
     ids=["pipeline", "experts", "dp-attention", "dp-attention with drafts"],
 )
-def test_two_processes(models, allowed, family, plan, options):
+def test_two_processes(models, family, plan, options):
     with engine(models / family, models / family / plan, "stand_ins.shared_work", **TWO_PROCESSES | options) as served:
         parts = [served.complete(prompts(122, 17, 1, 150), 12)] if "attn_dp_size" in options else converse(served)
-        assert_exact(parts, allowed)
+    results = [result for part in parts for result in part]
+    assert mean_error(results) < twice_stock(models, results)
 
 
 @pytest.mark.full
 @pytest.mark.parametrize(("method", "architecture"), [("DFLASH", "DFlashDraftModel"), ("DSPARK", "Qwen3DSparkModel")])
-def test_chains_of_8_drafts_from_a_drafter(models, allowed, method, architecture, tmp_path):
+def test_chains_of_8_drafts_from_a_drafter(models, method, architecture, tmp_path):
     options = {"speculative_algorithm": method, "speculative_draft_model_path": write_drafter(tmp_path, architecture)}
     with engine(models / "qwen3_5", stand_ins="drafts.drafters", attention_backend="triton", **options) as served:
         results = served.complete(prompts(20, 1, 70), 12)
-    assert mean_error(results) < allowed and all(result["meta_info"]["spec_verify_ct"] for result in results)
+    assert mean_error(results) < twice_stock(models, results)
+    assert all(result["meta_info"]["spec_verify_ct"] for result in results)
