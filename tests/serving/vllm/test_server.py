@@ -1,6 +1,5 @@
 import contextlib
 import json
-import json
 import os
 import re
 import shlex
