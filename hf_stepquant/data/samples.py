@@ -46,42 +46,9 @@ def load_samples(
     seed: int,
     sets: int = 1,
     column: str | None = None,
+    holds_back: bool = False,
 ) -> Samples:
     """Text gives `sets` times `num_samples` segments. The first set is the same however many follow."""
-    return _load(model, data, tokenizer, num_samples, seq_len, seed, sets, column, holds_back=False)
-
-
-def calibration_samples(
-    model: Any, data: Any, tokenizer: Any, column: str | None, num_samples: int, seq_len: int, seed: int
-) -> Samples:
-    """The check gets a few chats, or else text that is in no segment, or else the ends of the rows."""
-    samples = _load(model, data, tokenizer, num_samples, seq_len, seed, 1, column, holds_back=True)
-    if samples.tokenizer is None:
-        with contextlib.suppress(ValueError):  # Token ids need none. Far text then has no prose and no code.
-            samples = samples._replace(tokenizer=saved_tokenizer(model))
-    if samples.held_back:
-        return samples
-    if (length := (rows := samples.token_ids).shape[1]) < _SHORTEST_CUT:
-        return samples._replace(held_back=passages_of("the calibration text", rows))
-    cut = min(int(length * _CUT_SHARE), DECODED)
-    return samples._replace(token_ids=rows[:, :-cut], held_back=passages_of("held-back text", rows, cut))
-
-
-def vocabulary_of(model: Any) -> int:
-    return model.config.get_text_config(decoder=True).vocab_size
-
-
-def _load(
-    model: Any,
-    data: Any,
-    tokenizer: Any,
-    num_samples: int,
-    seq_len: int,
-    seed: int,
-    sets: int,
-    column: str | None,
-    holds_back: bool,
-) -> Samples:
     held_back: list[Passage] = []
     if holds_token_ids(data):
         token_ids, source, column = _as_token_ids(data), "token ids", None
@@ -105,6 +72,26 @@ def _load(
                 f"The token ids must be from 0 to {vocabulary_of(model) - 1}. Use the model's own tokenizer."
             )
     return Samples(token_ids, source, column, token_ids.shape[1], tokenizer, held_back)
+
+
+def calibration_samples(
+    model: Any, data: Any, tokenizer: Any, column: str | None, num_samples: int, seq_len: int, seed: int
+) -> Samples:
+    """The check gets a few chats, or else text that is in no segment, or else the ends of the rows."""
+    samples = load_samples(model, data, tokenizer, num_samples, seq_len, seed, column=column, holds_back=True)
+    if samples.tokenizer is None:
+        with contextlib.suppress(ValueError):  # Token ids need none. Far text then has no prose and no code.
+            samples = samples._replace(tokenizer=saved_tokenizer(model))
+    if samples.held_back:
+        return samples
+    if (length := (rows := samples.token_ids).shape[1]) < _SHORTEST_CUT:
+        return samples._replace(held_back=passages_of("the calibration text", rows))
+    cut = min(int(length * _CUT_SHARE), DECODED)
+    return samples._replace(token_ids=rows[:, :-cut], held_back=passages_of("held-back text", rows, cut))
+
+
+def vocabulary_of(model: Any) -> int:
+    return model.config.get_text_config(decoder=True).vocab_size
 
 
 def check_segments(config: Any, num_samples: int, seq_len: int) -> None:
