@@ -9,8 +9,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig
-
 from ..model import patches
 from ..model.binding import (
     MARKER,
@@ -26,6 +24,7 @@ from ..model.binding import (
     note_problem,
     refresh_marker,
 )
+from ..model.configs import read_config
 from ..model.families import text_config
 from ..plan import QuantPlan
 from ..plan.card import update_card
@@ -56,7 +55,7 @@ def attach_to_folder(folder: str | os.PathLike[str], plan: QuantPlan, default: b
     path = Path(folder, "config.json")
     if not path.is_file():
         raise FileNotFoundError(f"'{folder}' has no config.json. Name a model's folder, or use plan.save_pretrained.")
-    check_fits(plan, AutoConfig.from_pretrained(folder, trust_remote_code=False))
+    check_fits(plan, read_config(folder))
     # Edited as JSON, because saving the config anew would rewrite it for this version of transformers.
     config = json.loads(path.read_bytes())
     (config.get("text_config") or config)[MARKER] = marker_for(plan, default)

@@ -1,12 +1,15 @@
 """The sizes of published models, so that they can be planned for and timed with no network.
 
 They are those of each model's `config.json`. For Qwen3.5 they were checked against `scripts/models` in THUDM/slime and
-radixark/miles, and for Nemotron 3 against NVIDIA's Megatron-LM.
+radixark/miles, and for Nemotron 3 against NVIDIA's Megatron-LM. Qwen3.5-397B's are from the copy in
+ai-dynamo/aiconfigurator, and Kimi K3's from the copies in several public inference engines, which agree.
 """
 
 from typing import Any
 
 from transformers import AutoConfig
+
+from ..model.configs import as_kimi_linear, is_kimi_k3
 
 _QWEN_3_5 = {"model_type": "qwen3_5_text", "vocab_size": 248320, "head_dim": 256, "linear_num_key_heads": 16}
 _QWEN_TOWER = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16}
@@ -63,6 +66,33 @@ PUBLISHED: dict[str, dict[str, Any]] = {
     },
     "qwen3.5-9b": {**_QWEN_3_5, "vision_tower": {**_QWEN_TOWER, "out_hidden_size": 4096}},
     "qwen3.5-35b-a3b": {"model_type": "qwen3_5_moe_text", "vision_tower": {**_QWEN_TOWER, "out_hidden_size": 2048}},
+    "qwen3.5-397b-a17b": {
+        **_QWEN_3_5,
+        "model_type": "qwen3_5_moe_text",
+        "hidden_size": 4096,
+        "num_hidden_layers": 60,
+        "num_attention_heads": 32,
+        "linear_num_value_heads": 64,
+        "num_experts": 512,
+        "num_experts_per_tok": 10,
+        **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 1024),
+        "vision_tower": {**_QWEN_TOWER, "out_hidden_size": 4096},
+    },
+    "kimi-k3": {
+        "hidden_size": 7168,
+        "intermediate_size": 33792,
+        "num_hidden_layers": 93,
+        "layer_types": ["full_attention" if i % 4 == 3 or i == 92 else "linear_attention" for i in range(93)],
+        "linear_attn_config": {"num_heads": 96, "head_dim": 128, "use_full_rank_gate": True},
+        **dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 96),
+        "q_lora_rank": 1536,
+        "num_experts": 896,
+        "num_experts_per_token": 16,
+        "num_shared_experts": 2,
+        "moe_intermediate_size": 3072,
+        "routed_expert_hidden_size": 3584,
+        "quantization_config": {"quant_method": "mxfp4", "ignore": ["re:(?!.*mlp.experts)"]},
+    },
     "nemotron-3-nano": {
         **_NEMOTRON_3,
         "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
@@ -95,6 +125,8 @@ HUB_IDS = {
     "qwen3.5-4b": "Qwen/Qwen3.5-4B",
     "qwen3.5-9b": "Qwen/Qwen3.5-9B",
     "qwen3.5-35b-a3b": "Qwen/Qwen3.5-35B-A3B",
+    "qwen3.5-397b-a17b": "Qwen/Qwen3.5-397B-A17B",
+    "kimi-k3": "moonshotai/Kimi-K3",
     "nemotron-3-nano": "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
     "nemotron-3-super": "nvidia/NVIDIA-Nemotron-3-Super-120B-A12B-BF16",
 }
@@ -103,4 +135,5 @@ HUB_IDS = {
 def published_config(name: str, **overrides: Any) -> Any:
     if name not in PUBLISHED:
         raise ValueError(f"The sizes of {', '.join(PUBLISHED)} are built in, and not those of {name!r}.")
-    return AutoConfig.for_model(**{**PUBLISHED[name], **overrides})
+    settings = {**PUBLISHED[name], **overrides}
+    return as_kimi_linear(settings) if is_kimi_k3(settings) else AutoConfig.for_model(**settings)

@@ -4,13 +4,13 @@ import contextlib
 import json
 import math
 import os
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
-from transformers import AutoConfig
 from transformers.utils import cached_file
 
 from hf_stepquant.data.rows import DATASET_NAME
@@ -18,6 +18,7 @@ from hf_stepquant.data.tokenizer import load_tokenizer
 from hf_stepquant.inspection.quantisation import declared
 from hf_stepquant.inspection.sizing import MetaModel, auto_class
 from hf_stepquant.layers.attention import attention_options
+from hf_stepquant.model.configs import is_kimi_k3, read_config
 from hf_stepquant.model.families import state_shape
 from hf_stepquant.plan.files import is_mistyped_path, not_found
 
@@ -75,6 +76,15 @@ def data_source(name: str | None) -> str | Path | None:
     return Path(name)
 
 
+def beyond_transformers(config: Any) -> str | None:
+    """What of a checkpoint transformers lacks. It would load each of these as another model, with wrong answers."""
+    if is_kimi_k3(vars(config.get_text_config(decoder=True))):
+        return "Kimi K3"
+    settings = declared(config)
+    is_modelopt = "quant_algo" in settings or str(settings.get("quant_method")).startswith("modelopt")
+    return "ModelOpt's quantised weights" if is_modelopt else None
+
+
 class Source(NamedTuple):
     """A model, and how to load it."""
 
@@ -94,7 +104,7 @@ class Source(NamedTuple):
         if self.revision is not None and os.path.exists(self.name):
             raise ValueError(f"--revision has no effect on '{self.name}', which is not on the Hub. Leave it out.")
         with finding(self.name, "model"):
-            config = AutoConfig.from_pretrained(self.name, revision=self.revision, trust_remote_code=False)
+            config = read_config(self.name, self.revision)
         state_shape(config)  # Refuses other models before their weights are fetched.
         home = Path(self.name).parent if os.path.isfile(self.name) else self.name
         beside = cached_file(home, _MODELOPT, revision=self.revision, _raise_exceptions_for_missing_entries=False)
@@ -108,12 +118,22 @@ class Source(NamedTuple):
                 raise ValueError(f"The {_MODELOPT} of '{self.name}' is damaged: {error!r}.") from error
         return config
 
-    def load(self) -> tuple[Any, Any]:
-        """The model and its tokenizer."""
-        device_map = "auto" if self.device == "auto" else parse_device(self.device)
-        loader, name = auto_class(self.config()), self.tokenizer or self.name
+    def load_tokenizer(self) -> Any:
+        name = self.tokenizer or self.name
         mend = "Name another with --tokenizer, or let a tokenizer's own code run with --trust-tokenizer-code."
         with finding(name, "tokenizer"):
-            tokenizer = load_tokenizer(name, mend, None if self.tokenizer else self.revision, self.trust_tokenizer_code)
+            return load_tokenizer(name, mend, None if self.tokenizer else self.revision, self.trust_tokenizer_code)
+
+    def load(self) -> tuple[Any, Any]:
+        """The model and its tokenizer."""
+        device_map, config = "auto" if self.device == "auto" else parse_device(self.device), self.config()
+        command = f"hf-stepquant calibrate {shlex.quote(self.name)} --in-vllm --output plan"
+        mend = f"To make a plan in vLLM, run `{command}`, with vLLM's own options after it."
+        if what := beyond_transformers(config):
+            raise ValueError(f"transformers cannot load {what}. {mend}")
+        tokenizer = self.load_tokenizer()
         options: dict[str, Any] = {"revision": self.revision, "trust_remote_code": False, "dtype": self.dtype}
-        return loader.from_pretrained(self.name, device_map=device_map, **options), tokenizer
+        try:
+            return auto_class(config).from_pretrained(self.name, device_map=device_map, **options), tokenizer
+        except (ImportError, MemoryError, RuntimeError, ValueError) as error:  # such as for its size or quantisation
+            raise ValueError(f"transformers cannot load this model. {mend} The cause: {error}") from error

@@ -1,0 +1,36 @@
+"""Reading a checkpoint's config without running its code, even where transformers cannot load the model."""
+
+import os
+from typing import Any
+
+from transformers import AutoConfig, PreTrainedConfig
+
+
+def is_kimi_k3(text_settings: dict[str, Any]) -> bool:
+    return bool((text_settings.get("linear_attn_config") or {}).get("use_full_rank_gate"))
+
+
+def as_kimi_linear(k3: dict[str, Any]) -> Any:
+    """transformers has no Kimi K3. This Kimi-Linear config has its states, its latent cache and about its weights.
+
+    K3's experts work on a narrower latent, so these are narrower by as much. Its projections to that latent, and its
+    output gates, count as more shared experts.
+    """
+    hidden, sizes = k3["hidden_size"], k3["linear_attn_config"]
+    settings = {**k3, "model_type": "kimi_linear", "hidden_act": "silu"}
+    if latent := k3.get("routed_expert_hidden_size"):
+        width = settings["moe_intermediate_size"] = k3["moe_intermediate_size"] * latent // hidden
+        others = (2 * latent + sizes["num_heads"] * sizes["head_dim"]) / 3
+        settings["num_shared_experts"] = round(
+            (k3["num_shared_experts"] * k3["moe_intermediate_size"] + others) / width
+        )
+    return AutoConfig.for_model(**settings)
+
+
+def read_config(name: str | os.PathLike[str], revision: str | None = None) -> Any:
+    settings = PreTrainedConfig.get_config_dict(name, revision=revision)[0]
+    if is_kimi_k3(text := settings.get("text_config") or settings):
+        return as_kimi_linear(
+            {key: settings[key] for key in ("dtype", "quantization_config") if key in settings} | text
+        )
+    return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
