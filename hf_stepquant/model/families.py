@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -14,23 +14,44 @@ from .rules import Rule, modeling
 from .rules.delta import GDN, KDA
 from .rules.mamba2 import mamba2
 
-RULES: dict[str, Rule] = {
-    **dict.fromkeys(("qwen3_next", "qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe", "qwen4_exp"), GDN),
-    **dict.fromkeys(("olmo_hybrid", "lara_mini"), GDN),
-    **dict.fromkeys(("kimi_linear", "bailing_hybrid", "glm5_next"), KDA),
-    **dict.fromkeys(
-        ("granitemoehybrid", "falcon_h1", "bamba"),
-        mamba2("mamba_n_heads", "mamba_n_groups", "mamba_d_state", "mamba_d_head"),
-    ),
-    "nemotron_h": mamba2("mamba_num_heads", "n_groups", "ssm_state_size", "mamba_head_dim"),
-    "zamba2": mamba2("n_mamba_heads", "mamba_ngroups", "mamba_d_state", "mamba_headdim"),
-    "mamba2": mamba2("num_heads", "n_groups", "state_size", "head_dim"),
+_ENGINES = ("vllm", "sglang")
+_GRANITE = mamba2("mamba_n_heads", "mamba_n_groups", "mamba_d_state", "mamba_d_head")
+
+
+class Family(NamedTuple):
+    """`engines` are those whose plugin serves it, and `served_as` is the family that they load it as, if another."""
+
+    rule: Rule
+    engines: tuple[str, ...] = _ENGINES
+    served_as: str | None = None
+
+
+# By the `model_type` of the text config. That of Kimi K3 and K3.1 is kimi_linear.
+FAMILIES: dict[str, Family] = {
+    **dict.fromkeys(("qwen3_next", "qwen3_5", "qwen3_5_moe", "qwen4_exp"), Family(GDN)),
+    "qwen4": Family(GDN, ("sglang",), "qwen4_exp"),
+    "qwen4_moe": Family(GDN, served_as="qwen4_exp"),
+    "olmo_hybrid": Family(GDN, ("vllm",)),
+    "lara_mini": Family(GDN, ()),
+    **dict.fromkeys(("kimi_linear", "bailing_hybrid", "glm5_next"), Family(KDA)),
+    **dict.fromkeys(("granitemoehybrid", "falcon_h1"), Family(_GRANITE)),
+    "bamba": Family(_GRANITE, ()),
+    "nemotron_h": Family(mamba2("mamba_num_heads", "n_groups", "ssm_state_size", "mamba_head_dim")),
+    "zamba2": Family(mamba2("n_mamba_heads", "mamba_ngroups", "mamba_d_state", "mamba_headdim"), ()),
+    "mamba2": Family(mamba2("num_heads", "n_groups", "state_size", "head_dim"), ()),
 }
+RULES = {name: family.rule for name, family in FAMILIES.items()}
 _MAMBA1 = ("mamba", "falcon_mamba", "jamba", "zamba")
 
 
 def text_config(config: Any) -> Any:
     return config.get_text_config(decoder=True)
+
+
+def refuse_lightning(text: Any) -> None:
+    """Ling 2.5 has the `model_type` of Ling 3, and another kind of state."""
+    if any(name.startswith("BailingMoeV2") for name in getattr(text, "architectures", None) or ()):
+        raise ValueError("This model has lightning attention, whose state hf_stepquant cannot pack.")
 
 
 def state_shape(config: Any) -> StateShape:
@@ -45,6 +66,7 @@ def state_shape(config: Any) -> StateShape:
             f"This {family} model has Mamba1 layers, whose state decays value by value and cannot be packed. Use "
             "another cache with it."
         )
+    refuse_lightning(text)
     if family not in RULES or not layers:
         raise ValueError(
             f"This {family} model has no delta-rule or Mamba2 layer that hf_stepquant can pack. Use another cache "

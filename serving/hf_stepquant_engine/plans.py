@@ -1,5 +1,6 @@
 """Finding the plan that a server was asked for, and saying that it is in use."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Sequence
@@ -7,6 +8,7 @@ from typing import Any
 
 from hf_stepquant import QuantPlan
 from hf_stepquant.model.binding import check_shape, marked_digest
+from hf_stepquant.model.families import FAMILIES
 from hf_stepquant.plan import StateShape
 from hf_stepquant.plan.budget import uncalibrated_plan
 
@@ -27,6 +29,8 @@ def load_plan(
         raise ValueError(
             f"The plan in '{model}' is not the one that its config names. Calibrate again, or name the plan's folder."
         )
+    if (family := FAMILIES.get(plan.shape.model_type)) and family.served_as == shape.model_type:
+        shape = dataclasses.replace(shape, model_type=plan.shape.model_type)
     check_shape(plan, shape)
     return plan
 

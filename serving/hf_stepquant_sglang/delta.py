@@ -32,7 +32,8 @@ class DeltaBackend(PackedBackend):
         return Dispatcher(self, self.stock_dispatcher(_TRITON, _TRITON, _TRITON))
 
     def forward_decode(self, layer: Any, *arguments: Any, **keywords: Any) -> Any:
-        self.layer = layer
+        # Kimi K3 and GLM offer their norm's gate to a fused kernel that reads floats. Without it, they run the norm.
+        self.layer, layer._k3_onorm_gate = layer, None
         return super().forward_decode(layer, *arguments, **keywords)  # type: ignore[misc]
 
     def forward_extend(self, layer: Any, forward_batch: Any, *arguments: Any, **keywords: Any) -> Any:

@@ -109,7 +109,7 @@ def check_plan(arguments: Any) -> None:
     """Also in the launching process, where an error is one line and not a worker's traceback."""
     text = (model_config := model_config_of(arguments)).hf_text_config
     layers = getattr(text, "linear_layer_ids", None) or getattr(text, "mamba_layer_ids", ())
-    load_plan(option(), served_shape(text, layers), model_config.model_path, text, arguments.revision)
+    load_plan(option(), served_shape(text, "sglang", layers), model_config.model_path, text, arguments.revision)
 
 
 def stages_of(plan: QuantPlan, model_config: Any) -> list[list[int]]:
@@ -125,7 +125,7 @@ def load(model_config: Any) -> QuantPlan:
     """Runs in a worker, where the settings that SGLang works out for itself are known too."""
     recurrent, device, processes = mambaish_config(model_config), get_device().device, linear_attn_tp_size()
     text = model_config.hf_text_config
-    shape = served_shape(text, () if recurrent is None else recurrent.mamba2_cache_params.layers)
+    shape = served_shape(text, "sglang", () if recurrent is None else recurrent.mamba2_cache_params.layers)
     _refuse(
         {
             # The tests' platform has CPU tensors, but takes SGLang's GPU code.

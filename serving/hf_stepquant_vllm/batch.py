@@ -54,9 +54,10 @@ def groups_of(metadata: Any, most_prompts: int) -> list[Group]:
     if hasattr(metadata, "state_indices_tensor_d"):
         return _mamba2_groups(metadata, most_prompts)
     groups, everything, drafting = [], slice(metadata.num_actual_tokens), metadata.num_spec_decodes
+    others = metadata.non_spec_token_indx if drafting else everything
     if drafting:
         slots, starts = metadata.spec_state_indices_tensor[:drafting, 0], metadata.spec_query_start_loc[: drafting + 1]
-        tokens = metadata.spec_token_indx if metadata.num_prefills else everything
+        tokens = metadata.spec_token_indx if metadata.num_prefills or metadata.num_decodes else everything
         groups.append(
             Group(tokens, Requests(_vector(slots), starts, None, PADDING), metadata.num_accepted_tokens[:drafting])
         )
@@ -64,15 +65,17 @@ def groups_of(metadata: Any, most_prompts: int) -> list[Group]:
         decodes, fresh = metadata.num_decodes, ~metadata.has_initial_state
         slots = _vector(metadata.non_spec_state_indices_tensor)
         requests = Requests(slots, metadata.non_spec_query_start_loc, fresh, PADDING)
-        reading = Requests(slots[decodes:], metadata.prefill_query_start_loc, fresh[decodes:], PADDING)
+        if (starts := metadata.prefill_query_start_loc) is None:  # in Kimi K3
+            starts = metadata.non_spec_query_start_loc[decodes:] - decodes
+        reading = Requests(slots[decodes:], starts, fresh[decodes:], PADDING)
         bounds = tuple(bound - decodes for bound in metadata.nums_dict[_BOUNDS][decodes:])
         prompts = Prompts(slice(decodes, decodes + bounds[-1]), reading, bounds).in_pieces(most_prompts)
-        groups.append(
-            Group(metadata.non_spec_token_indx if drafting else everything, requests, None, decodes, (*prompts,))
-        )
+        groups.append(Group(others, requests, None, decodes, (*prompts,)))
     elif metadata.num_decodes:  # A captured graph covers the padding too.
         slots = _vector(metadata.non_spec_state_indices_tensor[everything])
-        groups.append(Group(slice(len(slots)), Requests(slots, padding=PADDING), None, len(slots)))
+        groups.append(
+            Group(others if drafting else slice(len(slots)), Requests(slots, padding=PADDING), None, len(slots))
+        )
     return groups
 
 

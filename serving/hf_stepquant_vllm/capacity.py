@@ -41,7 +41,7 @@ def predict_capacity(config: Any, plan: QuantPlan, engine: Settings) -> dict[str
     text, shape = config.get_text_config(decoder=True), plan.shape
     token_nbytes, share = engine.token_nbytes(text, shape), shape.share(engine.tensor_parallel).geometry
     convolution = convolution_values(text, shape, engine.tensor_parallel, engine.drafts) * engine.dtype.itemsize
-    step = token_nbytes * (128 if engine.device == "cpu" or shape.model_type == "kimi_linear" else 64)
+    step = token_nbytes * (128 if engine.device == "cpu" or shape.geometry.row_gate else 64)
 
     def with_state(nbytes: int, more_pages: int) -> dict[str, Any]:
         page = round_up(convolution + nbytes, step)

@@ -55,8 +55,10 @@ class PackedModel:
         """Warn of weights that the plan was not calibrated on. Only the first process has the channels that tell."""
         if self._layers[self._first].tp_rank:
             return
-        convolutions = ((f"layers.{index}.conv1d", each.conv1d) for index, each in self._layers.items())
-        if not self._has_dummy_weights and (warning := warning_about(self.plan, convolutions)):
+        modules = (
+            pair for index, each in self._layers.items() for pair in each.named_modules(prefix=f"layers.{index}")
+        )
+        if not self._has_dummy_weights and (warning := warning_about(self.plan, modules)):
             logger.warning(warning)
         self._has_dummy_weights = False  # A trainer starts a server with those, and then sends real ones.
 

@@ -1,7 +1,7 @@
 """All that the plugin wraps, overrides or sets in vLLM. Each is checked as the process that needs it starts.
 
-Layers go in by `PluggableLayer.register_oot`, and loaded weights are seen by `process_weights_after_loading`. vLLM's
-other extension points do not serve:
+`layers` lists what each kind of layer overrides. They go in by `PluggableLayer.register_oot`, and loaded weights are
+seen by `process_weights_after_loading`. vLLM's other extension points do not serve:
 
 - `scheduler_cls` and `worker_cls` take one class each, which users need for their own. vLLM also warns that the first
   is not public, and its CUDA checkpoints refuse any change of the second.
@@ -15,49 +15,15 @@ import vllm
 from vllm.model_executor.models import ModelRegistry
 
 from hf_stepquant.model.patching import Patch, apply_all, members
-from hf_stepquant_engine.families import served_shape
 
 from . import option_of, scheduler
+from .layers import KIMI_K3, layer_for
 
 _VLLM = f"vLLM {vllm.__version__}"
 _MAMBA = "vllm.model_executor.layers.mamba"
 _CONNECTORS = "vllm.distributed.kv_transfer.kv_connector.v1"
 _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 
-# By rule: what the packed layer overrides, sets or calls in vLLM's.
-LAYERS = {
-    "gdn": [
-        *members(
-            f"{_MAMBA}.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention",
-            "_forward_method",
-            "_checkpoint_alignment",
-            "enable_fused_gdn_spec_decode",
-            "beta_scale",
-            forward_cuda="self hidden_states",
-            _forward_core="self mixed_qkv b a core_attn_out",
-            _warmup_prefill_kernels="self qkv_or_qkvz v_dim",
-        )
-    ],
-    "kda": [
-        *members(
-            f"{_MAMBA}.gdn.kimi_gdn_linear_attn:KimiGatedDeltaNetAttention",
-            _forward="self mixed_qkv g1 g2 beta core_attn_out",
-        )
-    ],
-    "mamba2": [
-        *members(
-            f"{_MAMBA}.mamba_mixer2:MambaMixer2",
-            "use_flashinfer_prefill",
-            D_bf16="self",
-            conv_ssm_forward="self projected_states output",
-            _warmup_ssd_kernels="self projected_states",
-        ),
-        Patch(
-            f"{_MAMBA}.mamba_mixer2:mamba_chunk_scan_flashinfer",
-            "x dt A B C D dt_bias cu_seqlens out ssm_state state_indices has_initial_states",
-        ),
-    ],
-}
 EVERY_LAYER = [
     *members(
         f"{_MAMBA}.abstract:MambaBase",
@@ -66,6 +32,10 @@ EVERY_LAYER = [
         get_kv_cache_spec="self vllm_config",
         get_cache_checkpoint_alignment="self",
         bind_kv_cache="self kv_cache",
+    ),
+    Patch(
+        f"{_MAMBA}.mamba_mixer2:mamba_chunk_scan_flashinfer",
+        "x dt A B C D dt_bias cu_seqlens out ssm_state state_indices has_initial_states",
     ),
     # It calls each module's `process_weights_after_loading`.
     Patch("vllm.model_executor.model_loader.weight_utils:finalize_model_weights", "model ..."),
@@ -116,8 +86,6 @@ def for_worker(config: Any) -> None:
         return
     settings = config.model_config
     model = ModelRegistry.resolve_model_cls(settings.architecture, model_config=settings)[0]
-    if hasattr(model, "get_mamba_specs_from_config"):
-        raise ValueError(f"STEPQuant cannot serve {model.__name__}, which keeps its state in a way of its own.")
     of_model = f"{model.__module__}:{model.__qualname__}"
     patches = [
         Patch("vllm.v1.worker.worker_base:WorkerBase.__init__", "self vllm_config ..."),
@@ -125,6 +93,7 @@ def for_worker(config: Any) -> None:
         Patch(f"{of_model}.get_mamba_state_dtype_from_config", "vllm_config", worker.state_dtypes),
         Patch(f"{of_model}.get_mamba_state_copy_funcs", "mamba_types", worker.state_copiers),
         Patch(f"{_MAMBA}.abstract:get_mamba_num_speculative_blocks", "vllm_config", worker.pages_for_drafts),
+        Patch(f"{_MAMBA}.kda_checkpoint:reserve_triton_kda_checkpoint_buffer", "vllm_config ...", worker.no_buffer),
         Patch(
             "vllm.v1.attention.backends.utils:compute_causal_conv1d_metadata",
             "query_start_loc_p_cpu ...",
@@ -132,4 +101,9 @@ def for_worker(config: Any) -> None:
         ),
         *_for_connectors(config),
     ]
-    apply_all(_VLLM, [*patches, *EVERY_LAYER, *LAYERS[served_shape(settings.hf_text_config).geometry.rule]])
+    if (layer := layer_for(config)) is KIMI_K3:
+        warm_up = "vllm.model_executor.warmup.kimi_k3_triton_warmup:_warm_recurrent_kda"
+        patches.append(Patch(warm_up, "layer input_dtype", worker.warm_up_dense_kernel))
+    if hasattr(model, "get_mamba_specs_from_config"):
+        patches.append(Patch(f"{of_model}.get_mamba_specs_from_config", "vllm_config", worker.state_specs))
+    apply_all(_VLLM, [*patches, *EVERY_LAYER, *layer.patches()])

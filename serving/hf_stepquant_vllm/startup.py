@@ -19,13 +19,14 @@ from .movers import unread
 from .reporting import gain_of, waste_of
 
 logger = init_logger("vllm.stepquant")
+_KDA_BACKENDS = {"kda_prefill_backend": "triton", "kda_decode_backend": "triton", "kda_spec_decode_backend": "native"}
 
 
 def _refuse_options(config: Any, shape: StateShape) -> None:
     drafting, processes = config.speculative_config, config.parallel_config
     refused = {
         f"the {current_platform.device_name} platform": not (current_platform.is_cuda() or current_platform.is_cpu()),
-        "kimi_linear on the CPU": shape.model_type == "kimi_linear" and current_platform.is_cpu(),
+        f"{shape.model_type} on the CPU": shape.geometry.row_gate and current_platform.is_cpu(),
         f"--model-impl {config.model_config.model_impl}": config.model_config.model_impl not in ("auto", "vllm"),
         "--enable-dbo or --ubatch-size": processes.use_ubatching,
         "VLLM_BATCH_INVARIANT=1": envs.VLLM_BATCH_INVARIANT,
@@ -42,7 +43,7 @@ def _refuse_options(config: Any, shape: StateShape) -> None:
         raise ValueError(f'STEPQuant cannot serve {", or ".join(names)}. Change that, or leave out "{OPTION}".')
 
 
-def _replace_dense_options(config: Any) -> None:
+def replace_dense_options(config: Any, shape: StateShape) -> None:
     """Put these back to their defaults, or vLLM would allocate and describe their buffers for layers that read none."""
     cache, mamba, flags = config.cache_config, config.mamba_config, []
     for flag, owner, name, default in (
@@ -55,6 +56,17 @@ def _replace_dense_options(config: Any) -> None:
         if getattr(owner, name) not in (default, MambaBackendEnum.CPU):
             flags.append(flag)
             setattr(owner, name, default)
+    if (
+        shape.geometry.row_gate
+    ):  # Kimi K3 and GLM would choose kernels, and allocate for them, by a dense state's dtype.
+        extra = dict(config.additional_config)
+        flags += [name for name, plain in _KDA_BACKENDS.items() if extra.get(name) not in (None, "auto", plain)]
+        if extra.pop("decode_backend", None) == "latency_specialized" or config.kernel_config.monokernel:
+            flags.append("--monokernel")
+        config.additional_config, config.kernel_config.monokernel = (
+            extra | _KDA_BACKENDS,
+            False,
+        )
     if flags:
         logger.info(replaced_flags(flags))
 
@@ -65,7 +77,7 @@ def backend() -> str:
 
 def load(config: Any) -> tuple[QuantPlan, Frame]:
     model = config.model_config
-    shape = served_shape(model.hf_text_config)
+    shape = served_shape(model.hf_text_config, "vllm")
     _refuse_options(config, shape)
     plan = load_plan(option_of(config), shape, model.model, model.hf_text_config, model.revision, model.hf_token)
     # As in vLLM's convolution states, there is room for drafts even in an engine that never verifies them.
@@ -91,7 +103,7 @@ def check_once(config: Any) -> None:
     if model is None or getattr(model, "config_updated", False) or _is_for_the_drafter(config):
         return
     plan, frame = load(config)
-    _replace_dense_options(config)
+    replace_dense_options(config, plan.shape)
     publish(plan, backend())
     if warning := waste_of(config, plan, frame.page_nbytes):
         logger.warning(warning)

@@ -1,6 +1,6 @@
 """Making a worker build packed layers. A later engine in the same process may ask for stock ones again."""
 
-import importlib
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -8,16 +8,12 @@ import torch
 from vllm.model_executor.custom_op import PluggableLayer, op_registry_oot
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.layers.mamba.mamba_utils import get_conv_copy_spec
+from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum as Kinds
 
 from . import option_of, startup
+from .layers import layer_for
 from .layers.mixin import PackedMixin
 from .model import PackedModel
-
-_LAYERS = {
-    "gdn": (".layers.qwen", "PackedQwenLayer"),
-    "kda": (".layers.kimi", "PackedKimiLayer"),
-    "mamba2": (".layers.mamba2", "PackedMamba2Layer"),
-}
 
 
 def prepare(config: Any) -> None:
@@ -27,16 +23,16 @@ def prepare(config: Any) -> None:
         return
     plan, frame = startup.load(config)
     PackedMixin.next_model = PackedModel(config, plan, frame, startup.backend())
-    module, name = _LAYERS[plan.shape.geometry.rule]
-    layer = getattr(importlib.import_module(module, __package__), name)
-    PluggableLayer.register_oot(name=layer.__bases__[1].__name__)(layer)
+    layer = layer_for(config).build()
+    PluggableLayer.register_oot(name=layer.__bases__[-1].__name__)(layer)
 
 
 def _check_all_are_packed(config: Any) -> None:
-    layers = config.compilation_config.static_forward_context
-    recurrent = {name: layer for name, layer in layers.items() if isinstance(layer, MambaBase)}
-    if dense := [name for name, layer in recurrent.items() if not isinstance(layer, PackedMixin)]:
-        raise ValueError(f"STEPQuant cannot serve {config.model_config.architecture}: {dense[0]} would stay dense.")
+    """States of other kinds, such as those of Qwen4's embedding layers, stay as they are."""
+    layers = config.compilation_config.static_forward_context.items()
+    for name, layer in layers:
+        if isinstance(layer, MambaBase) and not isinstance(layer, PackedMixin) and layer.mamba_type != Kinds.SHORT_CONV:
+            raise ValueError(f"STEPQuant cannot serve {config.model_config.architecture}: {name} would stay dense.")
 
 
 # vLLM asks the model's class, and not its layers, how large a state is and how to copy one.
@@ -53,14 +49,33 @@ def state_dtypes(stock: Callable[..., Any], config: Any) -> Any:
     return stock(config) if option_of(config) is None else (stock(config)[0], torch.uint8)
 
 
+def state_specs(stock: Callable[..., Any], config: Any) -> Any:
+    """For a model with several kinds of state. The first is the recurrent one."""
+    first, *others = stock(config)
+    shapes, dtypes = state_shapes(lambda _: first.shapes, config), state_dtypes(lambda _: first.dtypes, config)
+    return dataclasses.replace(first, shapes=shapes, dtypes=dtypes), *others
+
+
 def state_copiers(stock: Callable[..., Any], model: Any, kinds: Any) -> Any:
     copiers = stock(kinds)
     if (layer := next((x for x in model.modules() if isinstance(x, PackedMixin)), None)) is None:
         return copiers
     # `Frame` says why one with drafts is copied as a convolution state is.
-    return {kind: (x[0], get_conv_copy_spec if layer.packed.frame.drafts else x[1]) for kind, x in copiers.items()}
+    convolution, dense = copiers[layer.mamba_type]
+    return {**copiers, layer.mamba_type: (convolution, get_conv_copy_spec if layer.packed.frame.drafts else dense)}
 
 
 def pages_for_drafts(stock: Callable[..., int], config: Any) -> int:
     """A frame has room for its own drafts."""
     return stock(config) if option_of(config) is None else 0
+
+
+def no_buffer(stock: Callable[..., Any], config: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Stock KDA layers reserve a dense state for each request, for checkpoints from the middle of a prompt."""
+    return stock(config, *arguments, **keywords) if option_of(config) is None else None
+
+
+def warm_up_dense_kernel(stock: Callable[..., None], layer: Any, input_dtype: torch.dtype) -> None:
+    """On CUDA, vLLM would run Kimi K3's dense kernel for drafts on the pool of frames."""
+    if not isinstance(layer, PackedMixin):
+        stock(layer, input_dtype)

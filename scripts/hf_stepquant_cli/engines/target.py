@@ -11,13 +11,11 @@ from hf_stepquant.inspection.quantisation import cache_dtype
 from hf_stepquant.inspection.sizing import MetaModel, vision_parameters, vision_tower
 from hf_stepquant.plan import StateShape
 from hf_stepquant_engine import Settings
-from hf_stepquant_engine.families import FAMILIES
+from hf_stepquant_engine.families import ENGINES, not_served
 from hf_stepquant_sglang import capacity as sglang
 from hf_stepquant_vllm import capacity as vllm
 
 from ..reporting import Report
-
-NAMES = {"vllm": "vLLM", "sglang": "SGLang"}
 
 
 class Target(NamedTuple):
@@ -45,12 +43,12 @@ class Target(NamedTuple):
         """Why the engine would refuse such a model, if it would."""
         if self.engine is None:
             return None
-        if shape.model_type not in FAMILIES:
-            return f"{NAMES[self.engine]} has a packed state only for {', '.join(FAMILIES)}. Leave out --engine."
+        if problem := not_served(shape.model_type, self.engine):
+            return f"{problem} Leave out --engine."
         if not shape.can_share(self.tensor_parallel):
             return f"{self.tensor_parallel} processes cannot share {shape.geometry.key_heads} key heads."
-        if self.device == "cpu" and (self.engine == "sglang" or shape.model_type == "kimi_linear"):
-            return f"{NAMES[self.engine]} has a packed state for {shape.model_type} only on a GPU."
+        if self.device == "cpu" and (self.engine == "sglang" or shape.geometry.row_gate):
+            return f"{ENGINES[self.engine]} has a packed state for {shape.model_type} only on a GPU."
         return None
 
     def check(self, shape: StateShape) -> None:

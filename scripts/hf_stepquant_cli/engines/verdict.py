@@ -5,9 +5,11 @@ from pathlib import Path
 
 from rich.console import Console
 
+from hf_stepquant_engine.families import ENGINES
+
 from ..loading import Source
 from ..reporting import Report, size, table
-from .target import NAMES, Target
+from .target import Target
 
 _LEAST_GAIN = 1.1
 _STATES = {"fp32": "FP32", "bf16": "BF16", "packed": "Packed"}
@@ -35,7 +37,7 @@ def judge(report: Report, target: Target, source: Source, plan: str | None, cali
     capacity, memory = report.get(str(target.engine)), report["memory"]
     sides, count = (memory, "requests_that_fit_one_prefill") if capacity is None else (capacity, "max_concurrency")
     packed, bf16 = sides["packed"][count], sides["bf16"][count]
-    place = "transformers" if capacity is None else NAMES[str(target.engine)]
+    place = "transformers" if capacity is None else ENGINES[str(target.engine)]
     fitting = (
         f"{place} fits {int(packed):,} requests of {memory['context']:,} tokens, and {int(bf16):,} with a BF16 state"
     )
@@ -73,7 +75,7 @@ def show_verdict(console: Console, report: Report) -> None:
             [label, *(format(capacity[state][name], style) for name, (_, style) in columns.items())]
             for state, label in _STATES.items()
         )
-        title = f"{NAMES[engine]} on {capacity['device']}, with a pool of {size(capacity['pool_nbytes'])}"
+        title = f"{ENGINES[engine]} on {capacity['device']}, with a pool of {size(capacity['pool_nbytes'])}"
         caption = (
             f"It loads {size(capacity['weights_nbytes'])} of weights, and keeps about "
             f"{size(capacity['reserve_nbytes'])} of each card in reserve. --pool-gib sets the pool exactly."

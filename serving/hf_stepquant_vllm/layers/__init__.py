@@ -1,1 +1,83 @@
-"""vLLM's recurrent layers, with a packed state."""
+"""vLLM's recurrent layers, with a packed state. Each is a stock class with an adapter of ours before it."""
+
+import functools
+import pkgutil
+from typing import Any, NamedTuple
+
+from hf_stepquant.model.patching import Patch, members
+from hf_stepquant_engine.families import served_shape
+
+_MAMBA = "vllm.model_executor.layers.mamba"
+
+
+class Layer(NamedTuple):
+    """`attributes` and `methods` are what the adapter overrides, sets or calls in the stock class."""
+
+    stock: str
+    adapter: str
+    attributes: tuple[str, ...]
+    methods: dict[str, str]
+
+    def patches(self) -> list[Patch]:
+        return [*members(self.stock, *self.attributes, **self.methods)]
+
+    def build(self, *before: type) -> type:
+        return _joined(*before, pkgutil.resolve_name(f"{__name__}.{self.adapter}"), pkgutil.resolve_name(self.stock))
+
+
+@functools.cache
+def _joined(*bases: type) -> type:
+    return type(f"Packed{bases[-1].__name__}", bases, {})
+
+
+QWEN = Layer(
+    f"{_MAMBA}.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention",
+    "qwen:PackedQwenLayer",
+    ("_forward_method", "_checkpoint_alignment", "enable_fused_gdn_spec_decode", "beta_scale"),
+    {
+        "forward_cuda": "self hidden_states",
+        "_forward_core": "self mixed_qkv b a core_attn_out",
+        "_warmup_prefill_kernels": "self qkv_or_qkvz v_dim",
+    },
+)
+OLMO = QWEN._replace(stock=f"{_MAMBA}.gdn.olmo_gdn_linear_attn:OlmoHybridGatedDeltaNetAttention")
+KIMI = Layer(
+    f"{_MAMBA}.gdn.kimi_gdn_linear_attn:KimiGatedDeltaNetAttention",
+    "kimi:PackedKimiLayer",
+    ("gate_lower_bound",),
+    {"_forward": "self mixed_qkv g1 g2 beta core_attn_out"},
+)
+KIMI_K3 = KIMI._replace(stock="vllm.models.kimi_k3.nvidia.kda:KimiK3DeltaAttention")
+GLM = Layer(
+    "vllm.models.glm5next.common.kda:Glm5NextLinearAttention",
+    "kimi:PackedGlmLayer",
+    ("kda_lower_bound",),
+    {"_forward": "self qkv_proj_states g1 beta core_attn_out g2"},
+)
+LING = Layer(
+    "vllm.model_executor.models.bailing_moe_v3:BailingMoeV3KimiDeltaAttention",
+    "kimi:PackedLingLayer",
+    ("separate_b_proj", "safe_gate", "lower_bound"),
+    {
+        "forward": "self hidden_states positions output",
+        "_forward": "self q_proj_states k_proj_states v_proj_states g1 beta core_attn_out",
+    },
+)
+MAMBA2 = Layer(
+    f"{_MAMBA}.mamba_mixer2:MambaMixer2",
+    "mamba2:PackedMamba2Layer",
+    ("use_flashinfer_prefill",),
+    {
+        "D_bf16": "self",
+        "conv_ssm_forward": "self projected_states output",
+        "_warmup_ssd_kernels": "self projected_states",
+    },
+)
+# By family, or else by rule.
+_LAYERS = {"olmo_hybrid": OLMO, "glm5_next": GLM, "bailing_hybrid": LING, "gdn": QWEN, "kda": KIMI, "mamba2": MAMBA2}
+
+
+def layer_for(config: Any) -> Layer:
+    shape = served_shape(text := config.model_config.hf_text_config, "vllm")
+    layer = _LAYERS.get(shape.model_type, _LAYERS[shape.geometry.rule])
+    return KIMI_K3 if layer is KIMI and text.linear_attn_config.get("use_full_rank_gate") else layer

@@ -1,4 +1,4 @@
-"""The Mamba2 layer of Nemotron-H and Granite 4."""
+"""The Mamba2 layer of Nemotron-H, Granite 4 and Falcon-H1."""
 
 import functools
 from typing import Any
@@ -23,9 +23,11 @@ def _chunks_of(bounds: Bounds, size: int, device: torch.device) -> list[Tensor]:
     return [async_tensor_h2d(table, device=device) for table in on_host]
 
 
-class PackedMamba2Layer(PackedMixin, mamba_mixer2.MambaMixer2):
+class PackedMamba2Layer(PackedMixin):
     def __init__(self, *arguments: Any, prefix: str, **keywords: Any) -> None:
-        self.layer_idx, self.tp_rank = extract_layer_index(prefix), get_tensor_model_parallel_rank()
+        # Falcon-H1 numbers its Mamba2 layers on from its last layer of attention.
+        layers = keywords["model_config"].hf_text_config.num_hidden_layers
+        self.layer_idx, self.tp_rank = extract_layer_index(prefix) % layers, get_tensor_model_parallel_rank()
         super().__init__(*arguments, prefix=prefix, **keywords)
 
     def conv_ssm_forward(self, projected_states: Tensor, output: Tensor) -> None:

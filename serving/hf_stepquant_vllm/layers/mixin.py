@@ -29,9 +29,16 @@ class PackedMixin(MambaBase):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         self.packed, self._is_rehearsed = self.next_model, True
         super().__init__(*arguments, **keywords)
-        if self.activation not in ("silu", "swish"):
+        if self.convolution_activation() not in ("silu", "swish"):
             raise ValueError(f"STEPQuant serves convolutions that end in a SiLU, not in {self.activation!r}.")
         self.packed.add(self)
+
+    def convolution_activation(self) -> str:
+        return self.activation
+
+    def convolution_weights(self) -> tuple[Tensor, Tensor | None]:
+        """`[channels, width]`, and any bias. On some CPUs vLLM rearranges the weight for a kernel of its own."""
+        return getattr(self.conv1d, "_cpu_unpacked_conv_weight", self.conv1d.weight).flatten(1), self.conv1d.bias
 
     def gates(self) -> Gates:
         raise NotImplementedError
@@ -90,11 +97,9 @@ class PackedMixin(MambaBase):
     def _advance(self, group: Group, metadata: Any, *tensors: Tensor) -> None:
         states, (history, frames) = self.packed.states, self.kv_cache
         inputs, gate, beta, outputs = (tensor[group.tokens] for tensor in tensors)
-        # On some CPUs vLLM rearranges the weight for a kernel of its own.
-        weight = getattr(self.conv1d, "_cpu_unpacked_conv_weight", self.conv1d.weight).flatten(1)
         convolve = convolution.on_gpu if states.backend == "triton" else convolution.on_cpu
         history = history.mT if is_conv_state_dim_first() else history
-        convolved = convolve(inputs, weight, self.conv1d.bias, history, group, metadata)
+        convolved = convolve(inputs, *self.convolution_weights(), history, group, metadata)
 
         def chunk(prompts: Prompts, dense: Tensor) -> tuple[Tensor, Tensor]:
             starts = prompts.requests.starts

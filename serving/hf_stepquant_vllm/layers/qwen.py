@@ -1,4 +1,4 @@
-"""The Gated DeltaNet layer of Qwen3-Next and the Qwen3.5 family."""
+"""The Gated DeltaNet layer of the Qwen families and OLMo-Hybrid."""
 
 import functools
 from collections.abc import Sequence
@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.third_party.flash_linear_attention.ops import fused_post_conv_prep
 from vllm.third_party.flash_linear_attention.ops.index import prepare_chunk_indices, prepare_chunk_offsets
 from vllm.third_party.flash_linear_attention.ops.utils import FLA_CHUNK_SIZE
@@ -25,7 +24,7 @@ def _fla_chunks_of(bounds: Bounds, device: torch.device) -> list[Tensor]:
     return [async_tensor_h2d(table, device=device) for table in on_host]
 
 
-class PackedQwenLayer(PackedMixin, QwenGatedDeltaNetAttention):
+class PackedQwenLayer(PackedMixin):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         # Despite its name, this only projects, and calls `_forward_core` through an operator that compilers skip.

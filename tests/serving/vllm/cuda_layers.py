@@ -17,11 +17,8 @@ from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadataBuilder
 from vllm.v1.attention.backends.mamba2_attn import Mamba2AttentionMetadataBuilder
 
 from hf_stepquant_engine import Frame
-from hf_stepquant_vllm import patches
-from hf_stepquant_vllm.layers.kimi import PackedKimiLayer
-from hf_stepquant_vllm.layers.mamba2 import PackedMamba2Layer
+from hf_stepquant_vllm import layers, patches
 from hf_stepquant_vllm.layers.mixin import PackedMixin
-from hf_stepquant_vllm.layers.qwen import PackedQwenLayer
 from hf_stepquant_vllm.model import PackedModel
 
 from .platform import worker  # noqa: F401  It runs Triton's launches.
@@ -59,15 +56,15 @@ class Layers:
 
     def __init__(self, config, plan, is_packed, slots):
         self.config, geometry, text = config, plan.shape.geometry, config.model_config.hf_text_config
-        kind = PackedQwenLayer
+        kind = layers.QWEN.build()
         if geometry.rule == "kda":
             sizes = {"kda_layers": [1], "full_attn_layers": [], "short_conv_kernel_size": 4}
             sizes |= {"num_heads": geometry.value_heads, "head_dim": geometry.key_dim}
-            kind, text = PackedKimiLayer, KimiLinearConfig(hidden_size=HIDDEN, linear_attn_config=sizes)
+            kind, text = layers.KIMI.build(), KimiLinearConfig(hidden_size=HIDDEN, linear_attn_config=sizes)
         arguments, settings = (text, config), {}
         if geometry.rule == "mamba2":
             heads, width = geometry.value_heads, geometry.value_dim
-            kind, arguments = PackedMamba2Layer, (HIDDEN, geometry.key_dim, 4, heads * width, True, False)
+            kind, arguments = layers.MAMBA2.build(), (HIDDEN, geometry.key_dim, 4, heads * width, True, False)
             settings = {"n_groups": geometry.key_heads, "num_heads": heads, "head_dim": width}
             settings |= {"model_config": config.model_config, "cache_config": config.cache_config}
         kind, frame = kind if is_packed else kind.__bases__[1], Frame.of(plan, 1, config.num_speculative_tokens)

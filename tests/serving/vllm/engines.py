@@ -43,7 +43,7 @@ def engine(folder, stepquant=True, kernels="cpu", **options):
 
 def recurrent_layers(llm):
     layers = llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
-    return [layer for layer in layers if hasattr(layer, "conv1d")]
+    return [layer for layer in layers if hasattr(layer, "dt_bias")]
 
 
 def states(llm):

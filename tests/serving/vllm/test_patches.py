@@ -4,19 +4,16 @@ import pytest
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 
-from hf_stepquant_vllm import patches
-from hf_stepquant_vllm.layers.kimi import PackedKimiLayer
-from hf_stepquant_vllm.layers.mamba2 import PackedMamba2Layer
-from hf_stepquant_vllm.layers.qwen import PackedQwenLayer
+from hf_stepquant_vllm import layers, patches
 
 from ...helpers import undeclared_overrides
 from .test_startup import configure
 
 
 def test_every_override_is_in_the_table():
-    for rule, layer in {"gdn": PackedQwenLayer, "kda": PackedKimiLayer, "mamba2": PackedMamba2Layer}.items():
+    for layer in (x for x in vars(layers).values() if isinstance(x, layers.Layer)):
         # `register_oot` sets the name.
-        assert undeclared_overrides(layer, [*patches.EVERY_LAYER, *patches.LAYERS[rule]]) <= {"name"}
+        assert undeclared_overrides(layer.build(), [*patches.EVERY_LAYER, *layer.patches()]) <= {"name"}
 
 
 def test_a_method_that_has_gone_or_changed_stops_the_worker(models, monkeypatch):

@@ -169,7 +169,7 @@ def test_other_platforms_and_kimi_on_the_cpu_are_refused(models, monkeypatch):
 
 def test_another_family_is_refused(tmp_path):
     AutoConfig.for_model("llama", architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="does not serve llama models"):
+    with pytest.raises(ValueError, match="does not serve llama in vLLM"):
         configure(tmp_path, skip_tokenizer_init=True)
 
 
@@ -183,4 +183,4 @@ def test_both_libraries_read_one_shape_from_a_kimi_checkpoint():
     sizes = {"kda_layers": [1, 2, 3], "full_attn_layers": [4], "num_heads": 2, "head_dim": 128}
     published = {"num_hidden_layers": 4, "linear_attn_config": {**sizes, "short_conv_kernel_size": 4}}
     theirs = transformers.KimiLinearConfig  # Once an engine has loaded this family, `AutoConfig` gives vLLM's class.
-    assert served_shape(KimiLinearConfig(**published)) == state_shape(theirs(**published))
+    assert served_shape(KimiLinearConfig(**published), "vllm") == state_shape(theirs(**published))

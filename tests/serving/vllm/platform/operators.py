@@ -1,4 +1,4 @@
-"""PyTorch in the place of what vLLM has only as CUDA: experts, and Kimi-Linear's latent attention."""
+"""PyTorch in the place of what vLLM has only as CUDA: experts, and latent attention."""
 
 from unittest import mock
 
@@ -61,16 +61,24 @@ def _attend(layer, positions, queries, latents, shared_keys, outputs, name):
         outputs[first:end] = (weights @ held[:, : layer.kv_lora_rank] @ layer.W_UV.float()).transpose(0, 1).flatten(1)
 
 
+def _attend_in_any_model(layer, queries, latents, shared_keys, output_shape, **_):
+    _attend(layer, None, queries, latents, shared_keys, outputs := queries.new_empty(output_shape), layer.layer_name)
+    return outputs
+
+
 class LatentBackend(TritonAttentionBackend):
     """It only describes each step. `_attend` does the work."""
 
     @staticmethod
     def get_impl_cls():
+        from vllm.model_executor.layers.attention import mla_attention
         from vllm.models.kimi_k3.nvidia import mla
 
         mla.MultiHeadLatentAttention._attention = _attend
-        mla.get_mla_prefill_backend = lambda _: dict
-        return lambda **settings: mock.NonCallableMock(**settings, dcp_world_size=1)
+        mla_attention.MLAAttention.forward = _attend_in_any_model
+        mla.get_mla_prefill_backend = mla_attention.get_mla_prefill_backend = lambda *_, **__: dict
+        plain = dict.fromkeys(("is_sparse", "use_shardq", "uses_amx_bmm", "index_group", "q_pad_num_heads"))
+        return lambda **settings: mock.NonCallableMock(**settings | plain, dcp_world_size=1)
 
 
 def _rms_norm(out, x, weight, epsilon):
