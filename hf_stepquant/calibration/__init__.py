@@ -15,6 +15,7 @@ from ..plan.check import has_failed, verdict
 from . import paper, readout
 from .checking import check_limit, checked_plan
 from .passes.prefill import Prefills
+from .runner import Runner
 from .statistics import Statistics, budgeted_part, budgets_to_try, pivot_count, rounding_settings
 
 __all__ = ["Statistics", "calibrate", "collect_statistics"]
@@ -73,13 +74,13 @@ def calibrate(
     if check and model.get_output_embeddings() is None:
         raise ValueError("The check needs a model that predicts tokens. Load it with its head, or pass check=False.")
     samples = calibration_samples(model, data, tokenizer, column, num_samples, seq_len, seed)
-    statistics = measure(model, samples, method, basis, pivots, seed)
+    statistics = measure(runner := Runner(model), samples, method, basis, pivots, seed)
     plan_at = functools.partial(
         statistics.plan, window=window, equal_layers=equal_layers, tensor_parallel=tensor_parallel
     )
     if not check:
         return plan_at(budgets[0])
-    plan = checked_plan(model, samples, plan_at, budgets, bits is not None or method == "paper", max_kl, seed)
+    plan = checked_plan(runner, samples, plan_at, budgets, bits is not None or method == "paper", max_kl, seed)
     if has_failed(plan.check):
         logger.warning(
             "%s With the default method and no budget, calibrate finds one that passes.", verdict(plan.check)
@@ -104,22 +105,22 @@ def collect_statistics(
     check_layers(model, shape := state_shape(model.config))
     pivot_count(shape, method, pivots)
     samples = calibration_samples(model, data, tokenizer, column, num_samples, seq_len, seed)
-    return measure(model, samples, method, basis, pivots, seed)
+    return measure(Runner(model), samples, method, basis, pivots, seed)
 
 
-def measure(model: Any, samples: Samples, method: str, basis: bool, pivots: int | None, seed: int) -> Statistics:
-    shape = state_shape(model.config)
-    own, pivots = Prefills(model, shape, samples.token_ids, seed), pivot_count(shape, method, pivots)
+def measure(runner: Runner, samples: Samples, method: str, basis: bool, pivots: int | None, seed: int) -> Statistics:
+    shape = runner.shape
+    own, pivots = Prefills(runner, samples.token_ids, seed), pivot_count(shape, method, pivots)
     if method == "paper":
         measured: dict[str, Any] = paper.measure(own, pivots)
     else:
-        far = far_samples(samples.tokenizer, vocabulary_of(model), samples.token_ids.shape, seed)
-        measured = readout.measure(own, Prefills(model, shape, far, seed, title="Far text"), basis)
+        far = far_samples(samples.tokenizer, vocabulary_of(runner), samples.token_ids.shape, seed)
+        measured = readout.measure(own, Prefills(runner, far, seed, title="Far text"), basis)
     settings = {"data": samples.source, "num_samples": len(samples.token_ids), "seq_len": samples.length, "seed": seed}
     if samples.column is not None:
         settings["column"] = samples.column
-    if signs := likeness.weight_signs(model.named_modules(), shape.layers):
+    if signs := runner.weight_signs():
         settings[likeness.FIELD] = signs
-    if name := model.name_or_path:  # Cards are published, so a folder's path is left out.
+    if name := runner.name:  # Cards are published, so a folder's path is left out.
         settings["base_model"] = Path(name).resolve().name if Path(name).is_dir() else name
     return Statistics(shape, method, {**settings, **rounding_settings(shape, method), "pivots": pivots}, **measured)

@@ -4,7 +4,6 @@ With `P` a column's energy and `Q` the information in an error there, rounding c
 at `g⁴ = Q / P`.
 """
 
-import torch
 from torch import Tensor
 
 from hf_stepquant_kernels.layout import MAX_GAIN
@@ -18,15 +17,11 @@ _DOUBT = 0.01
 
 def column_energy(prefills: Prefills) -> Tensor:
     """`[layers, Hv, V]`: each column's mean share of a state's energy."""
-    total = torch.zeros(prefills.shape.column_shape, dtype=torch.float64, device="cpu")
+    return prefills.summed("columns", _column_shares)[0] / prefills.num_states
 
-    def visit(trace: Trace) -> None:
-        for state in trace.states:
-            total[trace.layer] += _shares(state[0].square().sum(-2)).cpu()
 
-    for sample in prefills.samples("columns"):
-        prefills.run(sample, visit, states=True)
-    return prefills.team.total(total) / prefills.num_states
+def _column_shares(trace: Trace) -> list[Tensor]:
+    return [trace.summed(lambda state: _shares(state.square().sum(-2)))]
 
 
 def _shares(x: Tensor) -> Tensor:

@@ -1,15 +1,16 @@
 """The statistics and the allocation of STEPQuant (Yao et al., arXiv 2609.38169), as published."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from hf_stepquant_kernels import PIVOT, WIDTHS
+from hf_stepquant_kernels import PIVOT, WIDTHS, build_layout, round_trip
 
 from ..plan import StateShape
 from .allocation import allocate_by_multiplier, allocate_exactly
-from .passes.prefill import Prefills, RowErrors
+from .passes.prefill import Prefills
 from .passes.tracing import Trace
 
 HORIZON = 2048
@@ -42,7 +43,7 @@ def row_impact(energy: Tensor) -> Tensor:
 
 def measure(prefills: Prefills, pivots: int) -> dict[str, Tensor]:
     """The tensors of a `Statistics`."""
-    energy, log_retention = _measure_gates(prefills)
+    energy, log_retention = (x / len(prefills.token_ids) for x in prefills.summed("row impact", _gates))
     impact, weight = row_impact(energy), lifetime(log_retention)
     floor = prefills.zeros().long()
     if prefills.shape.geometry.row_gate and pivots:
@@ -52,31 +53,30 @@ def measure(prefills: Prefills, pivots: int) -> dict[str, Tensor]:
     return {"impact": impact, "lifetime": weight, "distortion": distortion, "pivot_rows": floor == PIVOT}
 
 
-def _measure_gates(prefills: Prefills) -> tuple[Tensor, Tensor]:
+def _gates(trace: Trace) -> list[Tensor]:
     """`ω = E[(Aᵀq)²]` and the mean log retention, for each row."""
-    energy, log_retention = prefills.zeros(), prefills.zeros()
-    geometry = prefills.shape.geometry
+    geometry, log_decay = trace.geometry, trace.log_decay.float()
+    sharers = geometry.value_heads // geometry.key_heads
+    query, key = (trace.as_used(x).repeat_interleave(sharers, dim=1) for x in (trace.query, trace.key))
+    read = log_decay.exp() * (query - trace.erased * (query * key).sum(-1, keepdim=True) * key)
+    return [read.square().mean(0) * geometry.query_scale**2, log_decay.mean(0).expand_as(read[0])]
 
-    def visit(trace: Trace) -> None:
-        sharers = geometry.value_heads // geometry.key_heads
-        query, key = (trace.as_used(x).repeat_interleave(sharers, dim=1) for x in (trace.query, trace.key))
-        log_decay = trace.log_decay.float()
-        read = log_decay.exp() * (query - trace.erased * (query * key).sum(-1, keepdim=True) * key)
-        energy[trace.layer] += read.square().mean(0).cpu() * geometry.query_scale**2
-        log_retention[trace.layer] += log_decay.mean(0).cpu()
 
-    for sample in prefills.samples("row impact"):
-        prefills.run(sample, visit, states=False)
-    samples = len(prefills.token_ids)
-    return prefills.team.total(energy) / samples, prefills.team.total(log_retention) / samples
+def _errors(widths: Sequence[int], impact: Tensor, floor: Tensor, trace: Trace) -> list[Tensor]:
+    """`floor` gives some rows a least width, which is how pivots stay out of the fit."""
+
+    def at(width: int) -> Tensor:
+        bits = trace.own(floor).clamp(min=width)
+        layout = build_layout(trace.geometry, bits, trace.own(impact), method="paper").to(trace.size.device)
+        return trace.summed(lambda state: (round_trip(state[None], layout)[0] - state).square().mean(-1))
+
+    return [torch.stack(list(map(at, widths)), dim=-1)]
 
 
 def _measure_errors(prefills: Prefills, purpose: str, widths: Sequence[int], impact: Tensor, floor: Tensor) -> Tensor:
-    errors = RowErrors(prefills, widths, impact, floor)
-    for sample in prefills.samples(purpose):
-        if prefills.stops[sample]:
-            prefills.run(sample, errors.add, states=True)
-    return errors.mean()
+    """Each row's mean squared error over the sampled states, at each of `widths`."""
+    terms = functools.partial(_errors, widths, impact, floor)
+    return prefills.summed(purpose, terms, only_states=True)[0] / prefills.num_states
 
 
 def _largest(values: Tensor, count: int) -> Tensor:

@@ -5,25 +5,25 @@ without, so a basis that only fits the samples that shaped it is not taken. Ever
 text and on far text, and then mixed.
 """
 
-from collections.abc import Callable
+import functools
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
+
+from hf_stepquant_kernels import build_layout
+from hf_stepquant_kernels.reference.fit import fit, reconstruct
+from hf_stepquant_kernels.reference.recurrence import rotate
 
 from .basis import balanced_basis
 from .gains import balanced_gains, column_energy
 from .paper import lifetime
-from .passes.adjoint import DRAWS, row_weights
-from .passes.prefill import Prefills, ReadoutErrors
+from .passes.prefill import Prefills
 from .passes.sensitivity import column_information, head_sensitivity
 from .passes.tracing import Trace
 from .widths import READOUT_WIDTHS, error_at
 
-# Layers' inputs are collected, up to this many bytes, so that one backward sweep serves several layers.
-_WAITING_NBYTES = 2**28
 # Far text's share of the measurements. In the gains and the bases, it costs the user's text next to nothing. In the
 # widths it is lowered, until the error on the user's text, with codes of this mean width, grows by at most this factor.
 _FAR_SHARE, _FAR_BITS, _MOST_FAR_COST = 0.3, 5, 1.18
@@ -38,48 +38,18 @@ _HORIZON = 2**17
 _FILLING_POWER, _MOST_FILLING = 4, 256
 
 
-def _run(prefills: Prefills, purpose: str, visit: Callable[[Trace], None], *, moments: bool) -> Tensor:
-    """Show each layer's trace to `visit`, and return the mean row weights, or the `[layers, Hv, K, K]` mean moments."""
-    key_dim, waiting = prefills.shape.geometry.key_dim, list[Trace]()
-    total = prefills.zeros(key_dim, dtype=torch.float32) if moments else prefills.zeros()
-
-    def sweep() -> None:
-        signs = np.random.default_rng([prefills.seed, sample]).choice([-1.0, 1.0], (len(waiting[0].key), DRAWS))
-        found = waiting[0].key.new_zeros(len(waiting), *total.shape[1:], dtype=torch.float32) if moments else None
-        weights = row_weights(waiting, torch.from_numpy(signs).float(), found)
-        total[waiting[0].layer : waiting[-1].layer + 1] += (weights if found is None else found).cpu()
-        waiting.clear()
-
-    def visit_and_keep(trace: Trace) -> None:
-        visit(trace)
-        nbytes = trace.query.nbytes + trace.key.nbytes + trace.log_decay.nbytes
-        if waiting and (waiting[0].key.device != trace.key.device or len(waiting) * nbytes >= _WAITING_NBYTES):
-            sweep()
-        # q and k are views of a larger tensor, which should not be kept.
-        waiting.append(trace._replace(query=trace.query.clone(), key=trace.key.clone(), states=[]))
-
-    for sample in prefills.samples(purpose):
-        prefills.run(sample, visit_and_keep, states=True)
-        sweep()
-    return prefills.team.total(total) / len(prefills.token_ids)
+def _held(trace: Trace) -> list[Tensor]:
+    return [trace.summed(lambda state: state @ state.mT)]
 
 
-def _moments(prefills: Prefills) -> Tensor:
-    """`[2, layers, Hv, K, K]`: the mean second moments of what the states hold, and of what reads them."""
-    held = prefills.zeros(prefills.shape.geometry.key_dim, dtype=torch.float32)
-
-    def visit(trace: Trace) -> None:
-        total = held.new_zeros(held.shape[1:], device=trace.key.device)
-        for state in trace.states:
-            total.baddbmm_(state[0], state[0].mT)
-        held[trace.layer] += total.cpu()
-
-    read = _run(prefills, "a basis", visit, moments=True)
-    return torch.stack([prefills.team.total(held) / prefills.num_states, read])
+def _moments(prefills: Prefills) -> tuple[Tensor, Tensor]:
+    """`[layers, Hv, K, K]`: the mean second moments of what the states hold, and of what reads them."""
+    held, read = prefills.summed("a basis", _held, adjoint="moments", dtype=torch.float32)
+    return held.div_(prefills.num_states), read.div_(len(prefills.token_ids))
 
 
 def _shape_bases(own: Prefills, far: Prefills, sensitivity: Tensor) -> Tensor:
-    held, read = _moments(own).lerp_(_moments(far), _FAR_SHARE)
+    held, read = (x.lerp_(y, _FAR_SHARE) for x, y in zip(_moments(own), _moments(far), strict=True))
     pairs = zip(held, read * sensitivity[..., None].float(), strict=True)
     return torch.stack([balanced_basis(*pair, own.shape.geometry.key_heads) for pair in pairs])
 
@@ -119,23 +89,46 @@ def _with_far_text(own: _Rows, far: _Rows, sensitivity: Tensor) -> _Rows:
     return mixed
 
 
-def _measure_rows(prefills: Prefills, bases: Tensor | None) -> tuple[list[_Rows], Tensor, Tensor]:
-    """The rows as they are and in any bases, the mean log decay, and the means of β and β²."""
-    shape, errors, errors_in_basis = prefills.shape, *(ReadoutErrors(prefills, READOUT_WIDTHS) for _ in range(2))
-    log_retention, sharers = prefills.zeros(), shape.geometry.value_heads // shape.geometry.key_heads
-    strengths = log_retention.new_zeros(2, *shape.row_shape[:2], 1)
+def _rounding_errors(trace: Trace) -> list[Tensor]:
+    """Each row's energy, and for each head and width the share of it that rounding loses.
 
-    def visit(trace: Trace) -> None:
-        errors.add(trace)
-        if bases is not None and trace.states:
-            matrices = bases[trace.layer].to(trace.states[0]).repeat_interleave(sharers, dim=0)
-            errors_in_basis.add(trace._replace(states=[matrices @ state for state in trace.states]))
-        beta = trace.beta.float()
-        log_retention[trace.layer] += trace.log_decay.float().mean(0).cpu()
-        strengths[:, trace.layer] += torch.stack([beta, beta.square()]).mean(1).cpu()
+    The rotation makes all rows alike but for their size, so a few states give that share.
+    """
+    shares = trace.size.new_zeros(trace.geometry.value_heads, len(READOUT_WIDTHS))
+    for index in trace.rounded:
+        bits = torch.zeros(trace.states[0].shape[1:3], dtype=torch.long, device="cpu")
+        layouts = [
+            build_layout(trace.geometry, bits + x, method="readout").to(shares.device) for x in READOUT_WIDTHS[1:]
+        ]
+        state = rotate(trace.states[index], layouts[0].spec)
+        errors = [state, *(reconstruct(fit(state, layout), layout) - state for layout in layouts)]
+        squared = torch.stack([error.square().mean(-1) for error in errors], dim=-1)
+        shares += (squared / squared[..., :1]).nan_to_num(0, 0).sum((0, 2))
+    return [trace.summed(lambda state: state.square().mean(-1)), shares]
 
-    read = _run(prefills, "row weights and distortion", visit, moments=bases is not None)
-    plain = _Rows(read if bases is None else read.diagonal(dim1=-2, dim2=-1).double(), errors.mean())
+
+def _row_terms(bases: Tensor | None, trace: Trace) -> list[Tensor]:
+    """`bases` has a matrix for each value head."""
+    beta, log_decay = trace.beta.float(), trace.log_decay.float().mean(0).expand(-1, trace.geometry.key_dim)
+    terms = [log_decay, beta.mean(0), beta.square().mean(0), *_rounding_errors(trace)]
+    if bases is not None:
+        matrices = trace.own(bases).to(trace.size)
+        terms += _rounding_errors(trace._replace(states=[matrices @ state for state in trace.states]))
+    return terms
+
+
+def _measure_rows(prefills: Prefills, bases: Tensor | None) -> tuple[list[_Rows], list[Tensor]]:
+    """The rows as they are and in any bases. Then the means of the log decay, β and β²."""
+
+    def distortion(energy: Tensor, shares: Tensor) -> Tensor:
+        return (energy / prefills.num_states)[..., None] * (shares / shares[..., :1]).nan_to_num(1)[:, :, None]
+
+    geometry, samples = prefills.shape.geometry, len(prefills.token_ids)
+    sharers, adjoint = geometry.value_heads // geometry.key_heads, "weights" if bases is None else "moments"
+    terms = functools.partial(_row_terms, None if bases is None else bases.repeat_interleave(sharers, dim=1))
+    *sums, read = prefills.summed("row weights and distortion", terms, adjoint=adjoint)
+    read /= samples
+    plain = _Rows(read if bases is None else read.diagonal(dim1=-2, dim2=-1).double(), distortion(*sums[3:5]))
     mean_weight, mean_energy = plain.weight.mean(-1, keepdim=True), plain.distortion[..., :1].mean(-2, keepdim=True)
     rows = [plain.with_doubt(mean_weight, mean_energy)]
     if bases is not None:
@@ -146,9 +139,8 @@ def _measure_rows(prefills: Prefills, bases: Tensor | None) -> tuple[list[_Rows]
                 (inverse * (read[layer].double() @ inverse)).sum(-2),
                 inverse.square().sum(-2),
             )
-        rows.append(_Rows(weight, errors_in_basis.mean()).with_doubt(mean_weight * stretch, mean_energy))
-    log_retention, strengths = (prefills.team.total(x) / len(prefills.token_ids) for x in (log_retention, strengths))
-    return rows, log_retention, strengths
+        rows.append(_Rows(weight, distortion(*sums[5:])).with_doubt(mean_weight * stretch, mean_energy))
+    return rows, [total / samples for total in sums[:3]]
 
 
 def measure(own: Prefills, far: Prefills, with_basis: bool) -> dict[str, Any]:
@@ -162,7 +154,7 @@ def measure(own: Prefills, far: Prefills, with_basis: bool) -> dict[str, Any]:
     if with_basis and not shape.geometry.row_gate and samples > 1:
         bases = _shape_bases(own.part(slice(samples // 2), 32 * (samples // 2)), far.part(slice(half)), sensitivity)
         own, far = own.part(slice(samples // 2, None)), far.part(slice(half, None))
-    own_rows, log_retention, (beta, squared) = _measure_rows(own, bases)
+    own_rows, (log_retention, beta, squared) = _measure_rows(own, bases)
     far_rows, taken = _measure_rows(far, bases)[0], {}
     if bases is not None:
         costs = (x.mixed_with(y, _FAR_SHARE).costs(sensitivity) for x, y in zip(own_rows, far_rows, strict=True))

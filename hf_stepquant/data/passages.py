@@ -10,6 +10,7 @@ from torch import Tensor
 PROMPT, DECODED = 64, 192  # a passage's tokens
 LENGTH, MOST_PASSAGES = PROMPT + DECODED, 4
 _CHAT_PROMPTS = 1024  # the most tokens of a chat's prompts together
+LONGEST = _CHAT_PROMPTS + DECODED
 
 
 class Passage(NamedTuple):

@@ -10,7 +10,7 @@ from torch import Tensor
 from hf_stepquant_kernels import PIVOT
 
 from ..calibration import Statistics, collect_statistics
-from ..calibration.checking.rounding import round_integers
+from ..calibration.passes.rounding import round_integers
 from ..layers.attention import attention_options
 from ..plan import QuantPlan, StateShape
 from ..plan.budget import least_nbytes

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..cache import plan_for
 from ..calibration.checking import mean_divergences
+from ..calibration.runner import Runner
 from ..data.passages import passages_of
 from ..data.rows import WIKITEXT
 from ..data.samples import holds_token_ids, load_samples
@@ -88,7 +89,9 @@ def evaluate_plan(
     report = {"data": source, "sequences": len(token_ids), "prompt_length": prompt_length, "steps": steps}
     report |= {"column": column, "states": states, "warnings": warnings}
     if max_kl is not None:
-        ((_, (noise,)),) = mean_divergences(model, passages_of("", token_ids), ["noise"], "Measuring noise").values()
+        ((_, (noise,)),) = mean_divergences(
+            Runner(model), passages_of("", token_ids), ["noise"], "Measuring noise"
+        ).values()
         passed = states[1]["kl"]["value"] - float(noise) <= max_kl
         offered = (state for state in states if state["budget"] and (not budgets or state["group"] == "readout"))
         within = [state for state in offered if state["kl"]["value"] - noise <= max_kl]

@@ -18,7 +18,7 @@ from ..plan import QuantPlan
 logger = logging.getLogger("hf_stepquant")
 
 FIELD = "weight_signs"
-_LAYERS, _SIGNS = 4, 64
+LAYERS, _SIGNS = 4, 64
 _LEAST_AGREEMENT = 0.75
 _TOLD = "_stepquant_compared"
 
@@ -30,7 +30,7 @@ def weight_signs(modules: Iterable[tuple[str, Any]], layers: Iterable[int]) -> s
         if place := re.search(r"layers\.(\d+)\..*conv1d$", name):
             # On some CPUs vLLM rearranges the weight for a kernel of its own.
             found.setdefault(int(place[1]), getattr(module, "_cpu_unpacked_conv_weight", module.weight))
-    weights = [found.get(index) for index in [*layers][:_LAYERS]]
+    weights = [found.get(index) for index in [*layers][:LAYERS]]
     if not all(isinstance(x, torch.Tensor) and not x.is_meta and not hasattr(x, "placements") for x in weights):
         return None
     signs = torch.cat([x.detach().flatten()[:_SIGNS].cpu() > 0 for x in weights if x is not None])

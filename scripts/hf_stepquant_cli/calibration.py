@@ -1,9 +1,11 @@
 """The `calibrate` command."""
 
+import contextlib
 import dataclasses
 import os
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from rich.console import Console
@@ -11,6 +13,7 @@ from rich.console import Console
 import hf_stepquant as sq
 from hf_stepquant.calibration import measure
 from hf_stepquant.calibration.checking import check_limit, checked_plan
+from hf_stepquant.calibration.runner import Runner
 from hf_stepquant.calibration.statistics import STATISTICS_FILE, budgeted_part, budgets_to_try, pivot_count
 from hf_stepquant.data.rows import WIKITEXT
 from hf_stepquant.data.samples import calibration_samples, check_segments
@@ -21,6 +24,7 @@ from hf_stepquant.model.families import state_shape
 from hf_stepquant.plan import StateShape
 from hf_stepquant.plan.check import has_failed
 
+from .engines.in_vllm import InVllm
 from .engines.target import Target
 from .inspection import show_check, summary
 from .loading import Source, data_source
@@ -65,9 +69,12 @@ def run(
     named: dict[str, Any],
     check: bool,
     max_kl: float | None,
+    vllm_options: list[str] | None,
 ) -> Report:
     """`kept` names the statistics of an earlier calibration. `budget` has the arguments of `Statistics.plan`, and
-    `named` the options that the command line gives."""
+    `named` the options that the command line gives. With `vllm_options`, the model runs in vLLM."""
+    in_vllm = None if vllm_options is None else InVllm(source, target, vllm_options)
+    source, target = (source, target) if in_vllm is None else (in_vllm.source, in_vllm.target)
     shape, method, text = state_shape(own := source.config()), measuring["method"], data_source(data)
     check_limit(max_kl)
     target.check(shape)
@@ -105,13 +112,6 @@ def run(
             raise ValueError(
                 f"The check needs the text that the statistics were measured on, {measured_on}. Pass --data."
             )
-    if kept is None or check:
-        model, tokenizer = source.load()
-        check_layers(model, shape)
-        drawing = (measuring[name] for name in ("column", "num_samples", "seq_len", "seed"))
-        samples = calibration_samples(model, text, tokenizer, *drawing)
-    if kept is None:
-        statistics = measure(model, samples, method, measuring["basis"], pivots, measuring["seed"])
 
     def plan_at(bits: float) -> sq.QuantPlan:
         return (
@@ -119,19 +119,27 @@ def run(
         )
 
     is_first = os.environ.get("RANK", "0") == "0"  # Every process has the same plan, and the first saves it.
-    if not check:
-        plan = plan_at(budgets[0] if is_named else max(budgets[0], statistics.settings.get("bits", 0)))
-    else:
-        try:
-            plan = checked_plan(model, samples, plan_at, budgets, is_named, max_kl, measuring["seed"])
-        except BaseException:  # Keep a long measurement, unless it would replace that of an earlier plan.
-            if is_first and not (folder / STATISTICS_FILE.name).exists():
-                statistics.save_pretrained(folder)
-            raise
-        if not is_named:  # Unchecked plans from these statistics then start from the budget that passed.
-            statistics = dataclasses.replace(
-                statistics, settings={**statistics.settings, "bits": plan.calibration["bits"]}
-            )
+    with contextlib.ExitStack() as stack:
+        if kept is None or check:
+            drawing = (measuring[name] for name in ("column", "num_samples", "seq_len", "seed"))
+            # The text comes first, so that a mistake in it does not surface after the weights have loaded.
+            samples = calibration_samples(SimpleNamespace(config=own), text, source.load_tokenizer(), *drawing)
+            if in_vllm is None:
+                check_layers(model := source.load_model(), shape)
+            runner = Runner(model) if in_vllm is None else stack.enter_context(in_vllm.started(own, samples.length))
+        if kept is None:
+            statistics = measure(runner, samples, method, measuring["basis"], pivots, measuring["seed"])
+        if not check:
+            plan = plan_at(budgets[0] if is_named else max(budgets[0], statistics.settings.get("bits", 0)))
+        else:
+            try:
+                plan = checked_plan(runner, samples, plan_at, budgets, is_named, max_kl, measuring["seed"])
+            except BaseException:  # Keep a long measurement, unless it would replace that of an earlier plan.
+                if is_first and not (folder / STATISTICS_FILE.name).exists():
+                    statistics.save_pretrained(folder)
+                raise
+    if check and not is_named:  # Unchecked plans from these statistics then start from the budget that passed.
+        statistics = dataclasses.replace(statistics, settings={**statistics.settings, "bits": plan.calibration["bits"]})
     if not is_first:
         raise SystemExit
     path = sq.attach_to_folder(folder, plan, default) if attached else plan.save_pretrained(folder)
@@ -145,11 +153,10 @@ def run(
     except Exception as error:
         raise OSError(f"The plan is saved in {path}, but pushing it failed. {error}") from error
     place = {"path": str(path), "folder": str(folder), "attached": attached, "default": default}
-    serve = (
-        target.serve_command(source.name, None if folder == Path(source.name) else str(folder))
-        if target.engine
-        else None
-    )
+    apart = None if folder == Path(source.name) else str(folder)
+    serve = target.serve_command(source.name, apart) if target.engine else None
+    if in_vllm is not None and target.engine != "sglang":
+        serve = in_vllm.serve_command(apart)
     return {**place, "serve": serve, "commit": url, "plan": describe_plan(plan)}
 
 

@@ -21,7 +21,7 @@ from hf_stepquant.plan.check import FIGURES, has_failed, verdict
 
 from .engines.target import Target
 from .engines.verdict import judge, show_verdict
-from .loading import Source, finding, parse_attention
+from .loading import Source, beyond_transformers, finding, parse_attention
 from .options import Given
 from .reporting import Report, size, table
 
@@ -111,7 +111,8 @@ def run(
             report[str(target.engine)] = target.capacity(config, plan, report["memory"])
         name = str(Path(source.name).parent) if os.path.isfile(source.name) else source.name
         name = name if os.path.exists(name) else HUB_IDS.get(name.lower(), name)
-        report["verdict"] = judge(report, target, source._replace(name=name), plan_source, options)
+        in_vllm = beyond_transformers(config) is not None
+        report["verdict"] = judge(report, target, source._replace(name=name), plan_source, options, in_vllm)
     return {**report, "plots": list(map(str, drawn))}
 
 

@@ -125,15 +125,19 @@ class Source(NamedTuple):
             return load_tokenizer(name, mend, None if self.tokenizer else self.revision, self.trust_tokenizer_code)
 
     def load(self) -> tuple[Any, Any]:
-        """The model and its tokenizer."""
+        """The model and its tokenizer. The tokenizer is the quicker to fail."""
+        self.config()
+        tokenizer = self.load_tokenizer()
+        return self.load_model(), tokenizer
+
+    def load_model(self) -> Any:
         device_map, config = "auto" if self.device == "auto" else parse_device(self.device), self.config()
         command = f"hf-stepquant calibrate {shlex.quote(self.name)} --in-vllm --output plan"
         mend = f"To make a plan in vLLM, run `{command}`, with vLLM's own options after it."
         if what := beyond_transformers(config):
             raise ValueError(f"transformers cannot load {what}. {mend}")
-        tokenizer = self.load_tokenizer()
         options: dict[str, Any] = {"revision": self.revision, "trust_remote_code": False, "dtype": self.dtype}
         try:
-            return auto_class(config).from_pretrained(self.name, device_map=device_map, **options), tokenizer
+            return auto_class(config).from_pretrained(self.name, device_map=device_map, **options)
         except (ImportError, MemoryError, RuntimeError, ValueError) as error:  # such as for its size or quantisation
             raise ValueError(f"transformers cannot load this model. {mend} The cause: {error}") from error

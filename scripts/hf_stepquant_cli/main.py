@@ -45,6 +45,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 _GEOMETRIES = ["qwen3.8-27b", "kimi-linear-48b"]
 _BATCHES = [1, 8, 32, 128, 512]
 _MODEL_BATCHES = [1, 8, 32]
+_PASSING_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 
 def _in(panel: str, help: str, *names: str, **limits: Any) -> Any:
@@ -69,7 +70,7 @@ def main(
     """Bit-packed recurrent state for hybrid language models."""
 
 
-@app.command()
+@app.command(context_settings=_PASSING_ON)
 def calibrate(
     context: typer.Context,
     model: Model,
@@ -88,6 +89,9 @@ def calibrate(
     output: Annotated[Path | None, Option(file_okay=False, help="A folder. By default, the model's own.")] = None,
     default: Annotated[bool | None, Option(help="Make plain generate() use the plan. By default, as it was.")] = None,
     statistics: Annotated[str | None, Option(help="An earlier calibration's folder, to use its measurements.")] = None,
+    in_vllm: Annotated[
+        bool, _in("The engine", "Run the model in vLLM, which gets all other options.", "--in-vllm")
+    ] = False,
     engine: ForEngine = None,
     drafts: Drafts = 0,
     kv_cache_dtype: KvCacheDtype = "auto",
@@ -116,13 +120,16 @@ def calibrate(
     """Make a plan and save it. The weights are not rewritten."""
     from .calibration import Source, Target, run, show
 
-    given = Given(context)
+    if not in_vllm and (unknown := [word for word in (model, *context.args) if word.startswith("-")] + context.args):
+        context.fail(f"No such option or argument: {unknown[0]}. vLLM's own options need --in-vllm.")
+    given, engine = Given(context), engine or (Engine.vllm if in_vllm and method == "readout" else None)
     _refuse_for_engine(given, engine)
+    given.refuse("device", in_vllm, "with --in-vllm")
     given.refuse("equal_layers", engine is Engine.sglang, "with --engine sglang, which lets layers differ")
     given.refuse("private base_model", push is None, "without --push")
     given.refuse("max_kl", check is False, "with --no-check")
     check = (statistics is None or max_kl is not None) if check is None else check
-    loading = "device dtype tokenizer trust_tokenizer_code"
+    loading = "in_vllm device dtype tokenizer trust_tokenizer_code"
     given.refuse(loading, statistics and not check, "with --statistics and no --check, since no model runs")
     source, hub = (
         Source(model, device, dtype, revision, tokenizer, trust_tokenizer_code),
@@ -133,7 +140,7 @@ def calibrate(
     measuring = {"method": method, "pivots": pivots, "basis": basis, "column": column, "seed": seed}
     measuring |= {"num_samples": num_samples, "seq_len": seq_len}
     arguments = source, data, statistics, target, output, default, push, hub, budget, measuring, given.named
-    report = run_command(lambda: run(*arguments, check, max_kl), show, as_json)
+    report = run_command(lambda: run(*arguments, check, max_kl, context.args if in_vllm else None), show, as_json)
     if max_kl is not None and not report["plan"]["check"]["passed"]:
         raise typer.Exit(1)
 
@@ -165,7 +172,7 @@ def generate(
     run_command(lambda: run(*arguments, (attention, attention_bits), plan=plan, backend=backend), show, as_json)
 
 
-@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+@app.command(context_settings=_PASSING_ON)
 def serve(
     context: typer.Context,
     model: Model,

@@ -15,9 +15,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_stepquant as sq
-from hf_stepquant.calibration.checking.replay import replay
 from hf_stepquant.calibration.gains import column_energy
 from hf_stepquant.calibration.passes.prefill import Prefills
+from hf_stepquant.calibration.passes.replay import replay
+from hf_stepquant.calibration.runner import Runner
 from hf_stepquant.layers.intercept import intercept
 from hf_stepquant.model.families import RULES, state_shape
 from hf_stepquant.model.rules import modeling
@@ -65,7 +66,7 @@ def main() -> None:
     calibrate = functools.partial(sq.calibrate, model, args.calibration, bits=6, check=False, num_samples=8)
     for factor in (1, args.factor):
         with outlier_columns(model, factor):
-            sizes = column_energy(Prefills(model, state_shape(model.config), token_ids[:1], seed=0)).sqrt()
+            sizes = column_energy(Prefills(Runner(model), token_ids[:1], seed=0)).sqrt()
             formats: dict[str, Any] = {"BF16": "BF16", "INT8": "INT8", "paper": calibrate(method="paper")}
             with mock.patch("hf_stepquant.calibration.readout.balanced_gains", return_value=sizes.half() ** 0):
                 formats["no gains"] = calibrate()

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-OPTION = "stepquant"
+OPTION, CALIBRATING = "stepquant", "stepquant_calibration"
 VERSION = (0, 36)
 
 
@@ -19,6 +19,10 @@ def option_of(config: Any) -> Any:
     extra = config.additional_config
     option = extra.get(OPTION) if isinstance(extra, dict) else None
     return None if option is False else option
+
+
+def is_calibrating(config: Any) -> bool:
+    return isinstance(config.additional_config, dict) and CALIBRATING in config.additional_config
 
 
 def _is_supported() -> bool:
@@ -42,14 +46,22 @@ def _check(config: Any) -> None:
         from .startup import check_once
 
         check_once(config)
+    elif is_calibrating(config) and config.model_config is not None:
+        from .startup import check_calibration
+
+        check_calibration(config)
 
 
 def _prepare_worker(_: Any, vllm_config: Any, *__: Any, **___: Any) -> None:
-    if option_of(vllm_config) is not None or f"{__name__}.worker" in sys.modules:
+    if option_of(vllm_config) is not None or is_calibrating(vllm_config) or f"{__name__}.worker" in sys.modules:
         from . import patches, worker
 
         patches.for_worker(vllm_config)
         worker.prepare(vllm_config)
+    if is_calibrating(vllm_config):
+        from .calibration.worker import prepare
+
+        prepare(vllm_config)
 
 
 def _prepare_scheduler(_: Any, vllm_config: Any, kv_cache_config: Any, *__: Any, **___: Any) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 from . import OPTION, check_version
 
 
-def serve(model: str, arguments: Sequence[str], plan: str | None) -> None:
+def check_plugin() -> None:
     if importlib.util.find_spec("vllm") is None:
-        raise ImportError("Serving needs vLLM. Install it with pip install 'hf_stepquant[vllm]'.")
+        raise ImportError("This needs vLLM. Install it with pip install 'hf_stepquant[vllm]'.")
     from vllm import envs
 
     check_version()
@@ -20,6 +20,9 @@ def serve(model: str, arguments: Sequence[str], plan: str | None) -> None:
     if envs.VLLM_PLUGINS is not None and OPTION not in envs.VLLM_PLUGINS:
         raise ValueError(f"VLLM_PLUGINS leaves out {OPTION}, so the state would stay dense. Add it there.")
 
+
+def serve(model: str, arguments: Sequence[str], plan: str | None) -> None:
+    check_plugin()
     from pydantic import ValidationError
     from vllm.entrypoints.cli.main import main
 

@@ -43,7 +43,7 @@ def _refuse_options(config: Any, shape: StateShape) -> None:
         raise ValueError(f'STEPQuant cannot serve {", or ".join(names)}. Change that, or leave out "{OPTION}".')
 
 
-def replace_dense_options(config: Any, shape: StateShape) -> None:
+def _replace_dense_options(config: Any, shape: StateShape) -> None:
     """Put these back to their defaults, or vLLM would allocate and describe their buffers for layers that read none."""
     cache, mamba, flags = config.cache_config, config.mamba_config, []
     for flag, owner, name, default in (
@@ -103,10 +103,16 @@ def check_once(config: Any) -> None:
     if model is None or getattr(model, "config_updated", False) or _is_for_the_drafter(config):
         return
     plan, frame = load(config)
-    replace_dense_options(config, plan.shape)
+    _replace_dense_options(config, plan.shape)
     publish(plan, backend())
     if warning := waste_of(config, plan, frame.page_nbytes):
         logger.warning(warning)
+
+
+def check_calibration(config: Any) -> None:
+    if not getattr(config.model_config, "config_updated", False):
+        _refuse_options(config, shape := served_shape(config.model_config.hf_text_config, "vllm"))
+        _replace_dense_options(config, shape)
 
 
 def announce(config: Any, kv_cache_config: Any) -> None:

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import hf_stepquant as sq
 from hf_stepquant.calibration import checking
-from hf_stepquant.calibration.checking.replay import replay
+from hf_stepquant.calibration.passes.replay import replay
 from hf_stepquant.evaluation.contenders import FP32, packed, plain_formats
 from hf_stepquant.evaluation.lockstep import score
 

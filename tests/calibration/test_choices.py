@@ -13,6 +13,7 @@ from hf_stepquant.calibration.basis import balanced_basis
 from hf_stepquant.calibration.gains import balanced_gains
 from hf_stepquant.calibration.passes.prefill import Prefills
 from hf_stepquant.calibration.passes.sensitivity import column_information, head_sensitivity
+from hf_stepquant.calibration.runner import Runner
 from hf_stepquant.model.families import state_shape
 from hf_stepquant_kernels.selftest import random_basis, relative_error
 
@@ -20,7 +21,7 @@ from ..tiny import random_ids, tiny_model
 
 
 def sensitivity_of(model):
-    information = column_information(Prefills(model, state_shape(model.config), random_ids(2, 16), seed=0))
+    information = column_information(Prefills(Runner(model), random_ids(2, 16), seed=0))
     return head_sensitivity(information, torch.ones(()))[..., 0]
 
 

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import hf_stepquant as sq
-from hf_stepquant.calibration.checking.replay import replay
+from hf_stepquant.calibration.passes.replay import replay
 from hf_stepquant.data.far import far_text
 from hf_stepquant.evaluation.baselines import round_rows
 from measure.outliers import outlier_columns

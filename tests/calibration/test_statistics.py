@@ -10,7 +10,7 @@ from transformers import DynamicCache
 
 import hf_stepquant as sq
 from hf_stepquant.calibration import paper, readout
-from hf_stepquant.calibration.passes import adjoint, prefill
+from hf_stepquant.calibration.passes import adjoint, sums
 from hf_stepquant.calibration.passes.tracing import trace_layers
 from hf_stepquant.model.calling import cache_argument
 from hf_stepquant.model.families import state_shape
@@ -121,7 +121,7 @@ def test_the_second_moments_have_the_row_weights_on_their_diagonal(model):
 def test_row_weights_do_not_depend_on_how_layers_are_grouped(model):
     token_ids = random_ids()
     together = sq.collect_statistics(model, token_ids).impact
-    with mock.patch.object(readout, "_WAITING_NBYTES", 1):
+    with mock.patch.object(sums, "WAITING_NBYTES", 1):
         torch.testing.assert_close(sq.collect_statistics(model, token_ids).impact, together)
 
 
@@ -141,17 +141,18 @@ def test_the_same_seed_gives_the_same_plan_and_leaves_the_model_alone(model, met
 @both_methods
 def test_calibration_reads_whole_samples_and_keeps_no_state(model, method, capsys):
     lengths, states, most_alive = [], [], 0
-    add = (kind := prefill.RowErrors if method == "paper" else prefill.ReadoutErrors).add
+    add = getattr(*(place := (paper, "_errors") if method == "paper" else (readout, "_row_terms")))
 
-    def watching(errors, trace):
+    def watching(*arguments):
         nonlocal most_alive
+        trace = arguments[-1]
         states.extend(map(weakref.ref, trace.states))
         most_alive = max(most_alive, len({id(ref()) for ref in states if ref() is not None}))
-        return add(errors, trace)
+        return add(*arguments)
 
     model.model.embed_tokens.register_forward_hook(lambda _, inputs, __: lengths.append(inputs[0].shape[1]))
     gc.collect()
-    with mock.patch.object(kind, "add", watching):
+    with mock.patch.object(*place, watching):
         sq.collect_statistics(model, random_ids(32, 16), method=method, pivots=0, basis=False)
     far = method == "readout"  # Two samples of 128 tokens, with 4 stops each.
     assert set(lengths) == {16, *[128] * far}
@@ -163,7 +164,7 @@ def test_calibration_reads_whole_samples_and_keeps_no_state(model, method, capsy
 def test_an_interrupted_calibration_leaves_nothing_behind(model):
     token_ids = random_ids()
     expected = forward(model, token_ids, DynamicCache(config=model.config))
-    with mock.patch.object(prefill, "fit", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(readout, "fit", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         sq.calibrate(model.train(), token_ids)
     assert model.training
     assert torch.equal(forward(model.eval(), token_ids, DynamicCache(config=model.config)), expected)
@@ -186,7 +187,7 @@ def test_saved_statistics_give_the_plans_that_calibration_would(model, method, t
         sq.QuantPlan.from_pretrained(path)
 
 
-@pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h"])
+@pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h", "kimi_linear"])
 def test_the_scan_gives_transformers_own_outputs_and_states(family):
     model, token_ids, traces = tiny_model(family), random_ids(1, 45), []
     with torch.no_grad():

@@ -221,7 +221,7 @@ def test_the_default_is_32_segments_of_2048_tokens_of_wikitext(model):
     ):
         sq.calibrate(model)
     load.assert_called_once_with("Salesforce/wikitext", "wikitext-2-raw-v1", split="train")
-    assert prefills.call_args.args[2].shape == (32, 2048)
+    assert prefills.call_args.args[1].shape == (32, 2048)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The recurrence over a whole prompt, with the state after every chunk. transformers' own gives only the last."""
+"""The recurrence over a whole prompt, with the state after any chunk. transformers' own gives only the last."""
 
 from collections.abc import Collection
 
@@ -8,43 +8,47 @@ from torch import Tensor
 
 from hf_stepquant_kernels import Geometry, Token, normalize
 
+CHUNK = 64
 _LEAST_LOG = -18.0  # A smaller factor is lost in FP32 anyway, and would lead to denormal numbers, which are slow.
 
 
 def scan(
-    token: Token, unit_keys: bool, geometry: Geometry, chunk: int, stops: Collection[int]
+    token: Token, unit_keys: bool, geometry: Geometry, stops: Collection[int] = (), start: Tensor | None = None
 ) -> tuple[Tensor, list[Tensor]]:
-    """For `[1, T, ...]` tokens with one decay a head: the output, and the states at `stops`, which `chunk` divides."""
-    length, heads = token.value.shape[1:3]
+    """For `[B, T, ...]` tokens: the output, and the `[B, Hv, K, V]` states at `stops`, which are counts of tokens."""
+    batch, length, heads = token.value.shape[:3]
+    sizes = range(CHUNK // (1 + geometry.row_gate), 0, -1)  # With a decay for each row, work grows with the chunk.
+    chunk = next(size for size in sizes if not any(stop % size for stop in stops if stop < length))
 
     def chunked(x: Tensor) -> Tensor:
-        return F.pad(x[0].float(), (0, 0, 0, 0, 0, -length % chunk)).unflatten(0, (-1, chunk)).transpose(1, 2)
+        """`[chunks, B × heads, chunk, width]`."""
+        x = F.pad(x.float().reshape(*x.shape[:3], -1), (0, 0, 0, 0, 0, -length % chunk))
+        return x.unflatten(1, (-1, chunk)).permute(1, 0, 3, 2, 4).flatten(1, 2)
 
     query, key = (chunked(normalize(x) if unit_keys else x) for x in token[:2])
-    value, beta, so_far = (
-        chunked(token.value),
-        chunked(token.beta[..., None]),
-        chunked(token.log_decay[..., None]).cumsum(2),
-    )
-    readers, sharers = torch.cat([query * geometry.query_scale, key], dim=2), heads // key.shape[1]
-    overlaps, decays = (
-        readers @ key.mT,
-        (so_far.clamp(min=_LEAST_LOG).exp(), (so_far[:, :, -1:] - so_far).clamp(min=_LEAST_LOG).exp()),
-    )
-    state, outputs, states = value.new_zeros(heads, key.shape[-1], value.shape[-1]), [], []
-    for index, (reader, overlap, log, written, strength, since, until) in enumerate(
-        zip(readers, overlaps, so_far, value, beta, *decays, strict=True), 1
+    value, so_far, beta = chunked(token.value), chunked(token.log_decay).cumsum(2), chunked(token.beta)
+    readers, sharers = torch.cat([query * geometry.query_scale, key], dim=2), heads // token.key.shape[2]
+    decays = so_far.clamp(min=_LEAST_LOG).exp(), (so_far[:, :, -1:] - so_far).clamp(min=_LEAST_LOG).exp()
+    state = value.new_zeros(batch * heads, key.shape[-1], value.shape[-1]) if start is None else start.flatten(0, 1)
+    outputs, states = [], []
+    for index, (reader, log, written, strength, since, until) in enumerate(
+        zip(readers, so_far, value, beta, *decays, strict=True), 1
     ):
-        reader, between = reader.repeat_interleave(sharers, 0), (log - log.mT).clamp(_LEAST_LOG, 0).exp().tril()
-        by_query, by_key = overlap.repeat_interleave(sharers, 0).chunk(2, dim=1)
-        read, held = torch.bmm(reader, state).chunk(2, dim=1)
-        updates = strength * (written.addcmul(held, since, value=-1) if geometry.traits.erases else written)
+        between = (log[:, :, None] - log[:, None]).clamp_(_LEAST_LOG, 0).exp_()
+        if geometry.row_gate:
+            pairs = reader.unflatten(1, (2, chunk)).transpose(1, 2)
+            by_query, by_key = (pairs @ between.mul_(reader[:, None, chunk:]).mT).unbind(2)
+        else:
+            overlaps = (reader @ reader[:, chunk:].mT).repeat_interleave(sharers, 0)
+            by_query, by_key = (x * between[..., 0] for x in overlaps.chunk(2, dim=1))
+        reader = reader.repeat_interleave(sharers, 0)
+        read, held = torch.bmm(reader * since.repeat(1, 2, 1), state).chunk(2, dim=1)
+        updates = strength * (written - held if geometry.traits.erases else written)
         if geometry.traits.erases:  # Each update also takes away what the chunk's earlier ones wrote for its key.
-            updates = torch.linalg.solve_triangular(
-                strength * by_key * between, updates, upper=False, unitriangular=True
-            )
-        outputs.append(torch.baddbmm(read * since, by_query * between, updates))
-        state = torch.baddbmm(state * since[:, -1:], reader[:, chunk:].mT, updates * until)
-        if index * chunk in stops:
-            states.append(state[None])
-    return torch.cat(outputs, dim=1).transpose(0, 1)[None, :length].to(token.value.dtype).contiguous(), states
+            updates = torch.linalg.solve_triangular(strength * by_key, updates, upper=False, unitriangular=True)
+        outputs.append(torch.baddbmm(read, by_query.tril(), updates))
+        state = torch.baddbmm(state * since[:, -1:].mT, (reader[:, chunk:] * until).mT, updates)
+        if min(index * chunk, length) in stops:
+            states.append(state.unflatten(0, (batch, heads)))
+    output = torch.cat(outputs, dim=1).unflatten(0, (batch, heads)).transpose(1, 2)[:, :length]
+    return output.to(token.value.dtype).contiguous(), states

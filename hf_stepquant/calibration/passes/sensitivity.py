@@ -1,15 +1,10 @@
-"""How much the model's predictions depend on each head and column, by backward passes over some short segments."""
-
-import logging
+"""How much the model's predictions depend on each head and column, measured on some short segments."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .gradients import head_gradients
 from .prefill import Prefills
-
-logger = logging.getLogger("hf_stepquant")
 
 # The activations of two segments come to under 4 GiB in a model of 27B parameters.
 _SEGMENTS, _LENGTH, _REPEATS = 16, 64, 4
@@ -28,20 +23,9 @@ def _segments(prefills: Prefills, index: int) -> Tensor:
 
 
 def column_information(prefills: Prefills) -> Tensor:
-    """`[2, layers, Hv, V]`: the KL that a relative error in a column of a head's output causes, on text and on random
-    tokens. All ones if it cannot be measured."""
-    team, mine = prefills.team, torch.zeros(2, *prefills.shape.column_shape, dtype=torch.float64, device="cpu")
-    try:
-        for index in range(team.rank, min(_SEGMENTS, 4 * len(prefills.token_ids)), team.size):
-            segments = _segments(prefills, index)
-            generators = (np.random.default_rng([prefills.seed, index, kind]) for kind in range(2))
-            draws = torch.from_numpy(np.stack([each.random(segments.shape[1]) for each in generators]))
-            mine += head_gradients(prefills.model, prefills.shape, segments, draws)
-    except RuntimeError as error:  # Some quantised weights have no backward pass.
-        logger.warning("All heads and columns count alike in this plan, since gradients cannot be taken: %s", error)
-        mine[:] = torch.nan
-    total = team.total(mine)
-    return total if total.isfinite().all() else torch.ones_like(total)
+    """`[2, layers, Hv, V]`, on text and on random tokens."""
+    segments = [_segments(prefills, index) for index in range(min(_SEGMENTS, 4 * len(prefills.token_ids)))]
+    return prefills.runner.column_information(torch.stack(segments), prefills.seed)
 
 
 def head_sensitivity(information: Tensor, gains: Tensor) -> Tensor:

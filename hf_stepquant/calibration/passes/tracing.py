@@ -1,13 +1,13 @@
 """Watching the recurrent layers of a model while it reads a prompt."""
 
+import functools
 from collections.abc import Callable, Sequence
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hf_stepquant_kernels import Geometry, Token, normalize
+from hf_stepquant_kernels import Geometry, normalize
 
 from ...layers.intercept import listening
 from ...model.calling import evaluating, input_device
@@ -15,8 +15,6 @@ from ...model.rules import Call
 from ...model.sharding import gather_heads, head_share
 from ...plan import StateShape
 from .scan import scan
-
-CHUNK = 64
 
 
 class Trace(NamedTuple):
@@ -29,8 +27,9 @@ class Trace(NamedTuple):
         beta: `[T, Hv, 1]`.
         size: `[T, Hv, 1]`, the size that an error in the output is relative to.
         states: The unquantised `[1, Hv, K, V]` state after each stop.
-        geometry: Says what the rule does with these.
+        geometry: Says what the rule does with these, and has this process's counts of heads.
         normalized: Whether the recurrence brought the query and the key to unit length.
+        first_head: The number of the first of these value heads in the whole layer.
         rounded: Which of `states` are among the few that the readout method rounds.
     """
 
@@ -43,7 +42,19 @@ class Trace(NamedTuple):
     states: list[Tensor]
     geometry: Geometry
     normalized: bool = True
+    first_head: int = 0
     rounded: Sequence[int] = ()
+
+    def own(self, table: Tensor) -> Tensor:
+        """These heads' part of a `[layers, Hv, ...]` tensor."""
+        return table[self.layer, self.first_head :][: self.geometry.value_heads]
+
+    def summed(self, term: Callable[[Tensor], Tensor]) -> Tensor:
+        """The sum of a function of each `[Hv, K, V]` state. With no state, it is zeros of the same shape."""
+        if not self.states:
+            sizes = self.geometry.value_heads, self.geometry.key_dim, self.geometry.value_dim
+            return torch.zeros_like(term(self.size.new_ones(sizes)))
+        return functools.reduce(torch.add, (term(state[0]) for state in self.states))
 
     @property
     def erased(self) -> Tensor:
@@ -55,15 +66,14 @@ class Trace(NamedTuple):
         return normalize(x) if self.normalized else x.float()
 
 
-def _in_pieces(call: Call, stops: Sequence[int]) -> tuple[Tensor, list[Tensor]]:
-    """The output and the states at `stops`, by transformers' own function."""
-    outputs, states, state = [], [], None
-    for start, end in pairwise(sorted({0, *stops, call.token.value.shape[1]})):
-        output, state = call.run_stock(Token(*(x[:, start:end] for x in call.token)), state)
-        outputs.append(output)
-        if end in stops:
-            states.append(state.float())
-    return torch.cat(outputs, dim=1), states
+def trace_of(call: Call, layer: int, geometry: Geometry, stops: Sequence[int]) -> tuple[Tensor, Trace]:
+    """The output of a call with one sequence, and its trace."""
+    output, states = scan(call.token, call.unit_keys, geometry, stops)
+    query, key, _, log_decay, beta = (x[0] for x in call.token)
+    # Some versions of transformers repeat q and k for each value head first.
+    repeats = max(key.shape[1] * geometry.value_heads // beta.shape[1] // geometry.key_heads, 1)
+    tensors = query[:, ::repeats], key[:, ::repeats], log_decay.reshape(*beta.shape, -1), beta[..., None]
+    return output, Trace(layer, *tensors, call.size_of(output)[0], states, geometry, call.unit_keys)
 
 
 def trace_layers(
@@ -74,22 +84,12 @@ def trace_layers(
 
     def listen(call: Call) -> tuple[Tensor, None]:
         nonlocal visited
-        if shape.geometry.row_gate:
-            output, states = _in_pieces(call, stops)
-        else:
-            chunk = next(size for size in range(CHUNK, 0, -1) if not any(stop % size for stop in stops))
-            output, states = scan(call.token, call.unit_keys, shape.geometry, chunk, stops)
-        (query, key, value, log_decay, beta), size = call.token, call.size_of(output)
-        if head_share(value.shape[2], shape.geometry.value_heads)[1] > 1:
-            tensors = query, key, log_decay, beta, size
-            query, key, log_decay, beta, size = (gather_heads(x, 2, model) for x in tensors)
-            states = [gather_heads(state, 1, model) for state in states]
-        repeats = key.shape[2] // shape.geometry.key_heads  # Some versions of transformers repeat q and k first.
-        query, key = query[0, :, ::repeats], key[0, :, ::repeats]
-        log_decay = log_decay[0].reshape(*log_decay.shape[1:3], -1)
-        visit(
-            Trace(visited, query, key, log_decay, beta[0, ..., None], size[0], states, shape.geometry, call.unit_keys)
-        )
+        output, trace = trace_of(call, visited, shape.geometry, stops)
+        if head_share(output.shape[2], shape.geometry.value_heads)[1] > 1:
+            names = "query", "key", "log_decay", "beta", "size"
+            whole: dict[str, Any] = {name: gather_heads(getattr(trace, name), 1, model) for name in names}
+            trace = trace._replace(**whole, states=[gather_heads(state, 1, model) for state in trace.states])
+        visit(trace)
         visited += 1
         return output, None
 

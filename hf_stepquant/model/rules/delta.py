@@ -10,7 +10,7 @@ from hf_stepquant_kernels import Token
 from . import Call, Handler, Rule
 
 
-def _head_size(output: Tensor) -> Tensor:
+def head_size(output: Tensor) -> Tensor:
     return output.float().square().mean(-1, keepdim=True).sqrt()
 
 
@@ -40,7 +40,7 @@ class DeltaRule(Rule):
 
         flags = bool(options.get("use_qk_l2norm_in_kernel")), bool(options.get("output_final_state"))
         token, is_flattened = Token(query, key, value, g, beta), options.get("cu_seqlens") is not None
-        return handle(Call(token, options.get("initial_state"), *flags, is_flattened, run_stock, _head_size))
+        return handle(Call(token, options.get("initial_state"), *flags, is_flattened, run_stock, head_size))
 
     def stock_step(self, function: Callable[..., Any], state: Tensor, token: Token) -> Tensor:
         query, key, value, g, beta = (x[:, None] for x in token)

@@ -1,5 +1,6 @@
 """The adapter for Mamba2."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,14 +19,16 @@ def _time_steps(dt: Tensor, bias: Tensor | None, softplus: bool) -> Tensor:
     return F.softplus(dt) if softplus else dt
 
 
+def group_size(x: Tensor, groups: int, skip: Tensor | None, output: Tensor) -> Tensor:
+    """The norm takes a whole group at once, after the skip has been added."""
+    power = _with_skip(output.float(), x, skip).square().unflatten(2, (groups, -1))
+    return power.mean((3, 4), keepdim=True).sqrt().expand(*power.shape[:4], 1).flatten(2, 3)
+
+
 def _mamba2_call(inputs: Sequence[Tensor], skip: Tensor | None, state: Any, is_cached: bool, run: Any) -> Call:
-    """`inputs` are x, dt, A, B and C. The norm takes a whole group at once, after the skip has been added."""
+    """`inputs` are x, dt, A, B and C."""
     x, dt, rate, key, query = inputs
-
-    def size_of(output: Tensor) -> Tensor:
-        power = _with_skip(output.float(), x, skip).square().unflatten(2, (key.shape[2], -1))
-        return power.mean((3, 4), keepdim=True).sqrt().expand(*power.shape[:4], 1).flatten(2, 3)
-
+    size_of = functools.partial(group_size, x, key.shape[2], skip)
     state = state.mT if isinstance(state, Tensor) else state
     return Call(Token(query, key, x, dt * rate, dt), state, False, is_cached, False, run, size_of)
 

@@ -32,8 +32,11 @@ _COLUMNS = {
 }
 
 
-def judge(report: Report, target: Target, source: Source, plan: str | None, calibrate: list[str] | None) -> Report:
-    """`calibrate` has the options for the plan that was judged, if that has yet to be made."""
+def judge(
+    report: Report, target: Target, source: Source, plan: str | None, calibrate: list[str] | None, in_vllm: bool
+) -> Report:
+    """`calibrate` has the options for the plan that was judged, if that has yet to be made. `in_vllm` says that
+    transformers cannot load the model."""
     capacity, memory = report.get(str(target.engine)), report["memory"]
     sides, count = (memory, "requests_that_fit_one_prefill") if capacity is None else (capacity, "max_concurrency")
     packed, bf16 = sides["packed"][count], sides["bf16"][count]
@@ -57,6 +60,7 @@ def judge(report: Report, target: Target, source: Source, plan: str | None, cali
     loading = [*revision, *["--trust-tokenizer-code"] * has_code]
     if calibrate is not None:
         options = [*calibrate, *([] if capacity is None or "paper" in calibrate else target.options()), *loading]
+        options += ["--in-vllm", *["--trust-remote-code"] * has_code] * in_vllm
         commands.append(shlex.join(["hf-stepquant", "calibrate", model, *options, "--output", "plan"]))
     if capacity is None:
         options = [*(["--plan", plan] if plan else []), *loading]

@@ -8,14 +8,12 @@ import torch
 from torch import Tensor
 from transformers.utils.logging import tqdm
 
-from ...data.far import far_text
-from ...data.passages import LENGTH, Passage, passages_of
-from ...data.samples import Samples, vocabulary_of
-from ...model.families import state_shape
-from ...plan import QuantPlan
-from ...plan.check import MAX_KL, failures, judged
-from ..passes.team import Team
-from .replay import replay
+from ..data.far import far_text
+from ..data.passages import LENGTH, Passage, passages_of
+from ..data.samples import Samples, vocabulary_of
+from ..plan import QuantPlan
+from ..plan.check import MAX_KL, failures, judged
+from .runner import Runner
 
 _BASELINES = {"int8": "INT8", "bf16": "BF16", "noise": "noise"}
 _PLANS_A_ROUND = len(_BASELINES)  # A later round has these in the baselines' place, and so needs no more memory.
@@ -38,31 +36,33 @@ def _batches(passages: Sequence[Passage], formats: int, vocabulary: int) -> Iter
 
 
 def mean_divergences(
-    model: Any, passages: Sequence[Passage], formats: Sequence[QuantPlan | str], purpose: str
+    runner: Runner, passages: Sequence[Passage], formats: Sequence[QuantPlan | str], purpose: str
 ) -> dict[str, tuple[int, Tensor]]:
     """For each kind of text: how many tokens were scored, and each format's mean KL from an FP32 state."""
-    team, kinds = Team(model), list(dict.fromkeys(passage.kind for passage in passages))
-    batches = list(_batches(passages, 1 + len(formats), vocabulary_of(model)))[team.rank :: team.size]
+    team, kinds = runner.team, list(dict.fromkeys(passage.kind for passage in passages))
+    batches = list(_batches(passages, 1 + len(formats), vocabulary_of(runner)))[team.rank :: team.size]
     sums = torch.zeros(len(kinds), 1 + len(formats), dtype=torch.float64, device="cpu")  # the tokens, then each KL
-    layers = len(batches) * len(state_shape(model.config).layers)
+    layers = len(batches) * len(runner.shape.layers)
     with tqdm(total=layers, desc=purpose, unit="layer", disable=team.rank > 0) as progress:
         for batch in ([passages[number] for number in numbers] for numbers in batches):
             token_ids = torch.stack([passage.token_ids for passage in batch])
-            found = replay(model, token_ids, batch[0].ends, formats, progress.update)
+            found = runner.replay(token_ids, batch[0].ends, formats, progress.update)
             for passage, each in zip(batch, found.unbind(1), strict=True):
                 sums[kinds.index(passage.kind)] += torch.cat([torch.ones_like(each[:1]), each]).sum(1)
-    return {kind: (int(row[0]), row[1:] / row[0]) for kind, row in zip(kinds, team.total(sums), strict=True)}
+    return {kind: (int(row[0]), row[1:] / row[0]) for kind, row in zip(kinds, team.total([sums])[0], strict=True)}
 
 
-def _checked(model: Any, samples: Samples, plans: Iterator[QuantPlan], max_kl: float, seed: int) -> Iterator[QuantPlan]:
+def _checked(
+    runner: Runner, samples: Samples, plans: Iterator[QuantPlan], max_kl: float, seed: int
+) -> Iterator[QuantPlan]:
     """Each plan with its record. The first decodes beside the baselines, and the others a few at a time."""
-    far = far_text("check", samples.tokenizer, vocabulary_of(model), (1, LENGTH), seed)
+    far = far_text("check", samples.tokenizer, vocabulary_of(runner), (1, LENGTH), seed)
     passages = [*samples.held_back, *(x for kind, rows in far.items() for x in passages_of(kind, rows))]
     texts: dict[str, dict[str, Any]] = {}
     while together := list(itertools.islice(plans, _PLANS_A_ROUND if texts else 1)):
         baselines = {} if texts else _BASELINES
         purpose = f"Checking {', '.join(f'{plan.bits_per_value:.1f}' for plan in together)} bits"
-        found = mean_divergences(model, passages, [*baselines.values(), *together], purpose)
+        found = mean_divergences(runner, passages, [*baselines.values(), *together], purpose)
         for kind, (tokens, figures) in found.items():
             texts.setdefault(kind, {"kind": kind, "tokens": tokens, **dict(zip(baselines, figures, strict=False))})
         for place, plan in enumerate(together, len(baselines)):
@@ -75,7 +75,7 @@ def _distinct(plans: Iterator[QuantPlan]) -> Iterator[QuantPlan]:
 
 
 def checked_plan(
-    model: Any,
+    runner: Runner,
     samples: Samples,
     plan_at: Callable[[float], QuantPlan],
     budgets: Sequence[float],
@@ -84,7 +84,7 @@ def checked_plan(
     seed: int,
 ) -> QuantPlan:
     """The plan of the first budget that passes, with its record. A budget that `is_named` is kept even if it fails."""
-    for plan in _checked(model, samples, _distinct(map(plan_at, budgets)), max_kl or MAX_KL, seed):
+    for plan in _checked(runner, samples, _distinct(map(plan_at, budgets)), max_kl or MAX_KL, seed):
         if (check := plan.check or {})["passed"]:
             return plan
     if not is_named:

@@ -84,7 +84,18 @@ def _run_plan(call: Call, ends: Sequence[int], layer: PackedLayer) -> Tensor:
     return torch.cat(outputs, dim=1)
 
 
-def _divergence(exact: Tensor, logits: Tensor) -> Tensor:
+def run_format(call: Call, ends: Sequence[int], kind: QuantPlan | str, layer: int, geometry: Geometry) -> Tensor:
+    """A layer's output, with its state in a format that `replay` takes, or in "FP32"."""
+    if isinstance(kind, str):
+        return _run_dense(call, ends, geometry, kind)
+    return _run_plan(call, ends, PackedLayer(kind, layer, Workspace("auto", side_stream=False), 1))
+
+
+def decoded_places(ends: Sequence[int]) -> Tensor:
+    return torch.cat([torch.arange(*span, device="cpu") for span in zip(ends[::2], ends[1::2], strict=True)])
+
+
+def divergence(exact: Tensor, logits: Tensor) -> Tensor:
     """KL for each position, as a sum of terms that are never negative. The usual sum loses anything under 1e-7."""
     change = (logits.float().log_softmax(-1) - exact).masked_fill_(exact.isneginf(), 0)
     return (change.clamp(max=80).expm1_().sub_(change) * exact.exp()).sum(-1)
@@ -103,29 +114,23 @@ def replay(
         ends: As in a `Passage`.
         formats: Plans, keys of `ROUNDINGS`, or "noise" for an FP32 state whose outputs round another way.
     """
-    shape, workspace, every = state_shape(model.config), Workspace("auto", side_stream=False), ["FP32", *formats]
+    shape, every = state_shape(model.config), ["FP32", *formats]
     layers = iter(shape.layers)
 
     def listen(call: Call) -> tuple[Tensor, None]:
         index, shares = next(layers), zip(*(x.split(len(token_ids)) for x in call.token), strict=True)
         calls = (call._replace(token=Token(*share)) for share in shares)
-        outputs = [
-            _run_dense(each, ends, shape.geometry, kind)
-            if isinstance(kind, str)
-            else _run_plan(each, ends, PackedLayer(kind, index, workspace, 1))
-            for kind, each in zip(every, calls, strict=True)
-        ]
+        outputs = [run_format(x, ends, kind, index, shape.geometry) for kind, x in zip(every, calls, strict=True)]
         after_layer()
         return torch.cat(outputs), None
 
-    decoded = torch.cat([torch.arange(*span, device="cpu") for span in zip(ends[::2], ends[1::2], strict=True)])
     with evaluating(model), listening(shape, listen):
         batch = token_ids.repeat(len(every), 1).to(input_device(model))
-        logits = model(input_ids=batch, use_cache=False, logits_to_keep=decoded).logits
+        logits = model(input_ids=batch, use_cache=False, logits_to_keep=decoded_places(ends)).logits
     if next(layers, None) is not None:
         raise RuntimeError("Some recurrent layers did not call transformers' own recurrence.")
     rows = []
     for first, *others in logits.unflatten(0, (len(every), -1)).unbind(1):  # One row's FP32 logits at a time.
         exact = first.float().log_softmax(-1)
-        rows.append(torch.stack([_divergence(exact, other) for other in others]))
+        rows.append(torch.stack([divergence(exact, other) for other in others]))
     return torch.stack(rows, dim=1).cpu().double()
