@@ -4,16 +4,19 @@ import json
 import zlib
 
 import torch
+from transformers import CONFIG_MAPPING
 
 from hf_stepquant import QuantPlan
 from hf_stepquant.model.configs import read_config
 from hf_stepquant.model.families import state_shape
+from hf_stepquant.plan import StateShape
+from hf_stepquant_kernels import Geometry
 from hf_stepquant_kernels.selftest import random_basis
 
 COMMON = {"vocab_size": 2048, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 4}
 COMMON |= {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 2048, "rms_norm_eps": 1e-5}
 COMMON |= {"hidden_act": "silu", "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "tie_word_embeddings": False}
-LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 32, "qk_rope_head_dim": 64, "v_head_dim": 32}
+LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 32, "qk_rope_head_dim": 64, "v_head_dim": 128}
 DENSE = {"first_k_dense_replace": 4}
 KDA = {"num_heads": 2, "head_dim": 128, "short_conv_kernel_size": 4, "gate_lower_bound": -5.0}
 GDN = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
@@ -21,7 +24,13 @@ GDN |= {"linear_conv_kernel_dim": 4, "layer_types": ["linear_attention"] * 3 + [
 
 K3 = {**COMMON, **LATENT, **DENSE, "model_type": "kimi_linear", "architectures": ["KimiLinearForCausalLM"]}
 K3 |= {"hidden_act": "situ", "activation_situ_beta": 4.0, "activation_situ_linear_beta": 25.0}
-K3 |= {"mla_use_nope": True, "mla_use_output_gate": True}
+K3 |= {
+    "num_experts": 2,
+    "num_experts_per_token": 1,
+    "moe_intermediate_size": 64,
+    "mla_use_nope": True,
+    "mla_use_output_gate": True,
+}
 K3["linear_attn_config"] = {**KDA, "kda_layers": [1, 2, 3], "full_attn_layers": [4], "use_full_rank_gate": True}
 
 GLM = {**COMMON, **LATENT, **DENSE, "model_type": "glm5_next_text", "qk_rope_head_dim": 0, "q_lora_rank": 32}
@@ -38,13 +47,20 @@ QWEN4 |= {
 }
 QWEN4 |= {"ple_layer_ids": [2], "ple_embed_dim": 128, "heads_per_ngram": 2, "ngram_vocab_size_base": 512}
 QWEN4 |= {"make_ngram_vocab_size_divisible_by": 8, "split_ngram_parts": 2, "output_gate_type": "sigmoid"}
+QWEN4 |= {"mtp_num_hidden_layers": 1}
 QWEN4["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25}
 QWEN4["rope_parameters"] |= {"mrope_section": [3, 3, 2], "mrope_interleaved": True}
 TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 128}
 
 
 def nested(model_type, architecture, text, **tower):
-    return {"model_type": model_type, "architectures": [architecture], "text_config": text, "vision_config": tower}
+    return {
+        "model_type": model_type,
+        "architectures": [architecture],
+        "text_config": text,
+        "vision_config": tower,
+        "language_model_only": True,
+    }
 
 
 def qwen4(model_type, name, **text):
@@ -99,7 +115,11 @@ def write_family(root, name):
     (folder := root / name).mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(CONFIGS[name]))
     (folder / "own_config.py").write_text(LING_CODE)
-    shape = state_shape(read_config(folder))
+    if name in CONFIG_MAPPING or name.startswith("kimi"):
+        shape = state_shape(read_config(folder))
+    else:  # SGLang brings an older transformers.
+        heads = ("kda", 2, 2) if name == "bailing_hybrid" else ("gdn", 2, 1)
+        shape = StateShape(name, (0, 1, 2), Geometry(*heads, 128, 128))
     basis = None if shape.geometry.row_gate else dict.fromkeys(shape.layers, random_basis(shape.geometry))
     settings = {"method": "readout", "window": 4, "update_bits": 16, "basis": basis}
     QuantPlan.build(shape, torch.full(shape.row_shape, 12), **settings).save_pretrained(folder / "plan")

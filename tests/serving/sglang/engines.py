@@ -43,12 +43,10 @@ MTP = {
 }
 
 # An engine would import each of SGLang's hundreds of models at its start.
+_USED = ("qwen3_5", "qwen3_next", "kimi_linear", "nemotron_h", "granitemoehybrid", "dflash", "dspark")
+_USED += ("kimi_k3", "glm5_next", "bailing_moe_v3", "qwen4_exp", "falcon_h1")
 OTHER_MODELS = ",".join(
-    path.stem
-    for path in Path(sglang.__file__).parent.glob("srt/models/*.py")
-    if not path.stem.startswith(
-        ("qwen3_5", "qwen3_next", "kimi_linear", "nemotron_h", "granitemoehybrid", "dflash", "dspark")
-    )
+    path.stem for path in Path(sglang.__file__).parent.glob("srt/models/*.py") if not path.stem.startswith(_USED)
 )
 
 

@@ -7,6 +7,7 @@ from ...helpers import ROOT
 
 sys.path.append(str(ROOT / "scripts"))
 
+from ..families import CONFIGS, write_family
 from ..models import FAMILIES, other_plan, rewrite, with_two_key_heads, write_model
 
 
@@ -17,6 +18,8 @@ def with_its_own_head(config, weights):
 
 
 def main(root):
+    for family in CONFIGS:
+        write_family(root / "random", family)
     for family in FAMILIES:
         is_mamba2 = family in ("nemotron_h", "granitemoehybrid")
         statistics = write_model(root / family, family, bits=12, window=4, equal_layers=is_mamba2)
