@@ -6,6 +6,7 @@ import hf_stepquant as sq
 from hf_stepquant.benchmark.whole_model import peak_nbytes
 from hf_stepquant.calibration.synthetic import synthetic_statistics
 from hf_stepquant.inspection import describe_plan, estimate_plan, plan_memory, plot_plan, published_config, quantisation
+from hf_stepquant.inspection.sizing import MetaModel
 from hf_stepquant.model.families import state_shape
 
 from ..helpers import ASSETS, KIMI_48B, QWEN_27B, forward, mixed_plan
@@ -139,3 +140,10 @@ def test_quantisation_is_found_in_a_text_config():
     config.quantization_config = {"kv_cache_scheme": {"type": "float", "num_bits": 4}}
     with pytest.raises(ValueError, match="Pass --kv-cache-dtype"):
         quantisation.cache_dtype(config)
+
+
+@pytest.mark.parametrize(("name", "parameters", "mib"), [("kimi-k3", 2.78e12, 414), ("qwen3.5-397b-a17b", 397e9, 180)])
+def test_the_largest_models_have_their_published_sizes(name, parameters, mib):
+    config = published_config(name)
+    assert 4 * state_shape(config).values == mib * 2**20
+    assert MetaModel(config, torch.bfloat16).parameters == pytest.approx(parameters, rel=0.01)

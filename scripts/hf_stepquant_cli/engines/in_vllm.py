@@ -1,4 +1,4 @@
-"""`calibrate --in-vllm`: from the options of `vllm serve` to the engine that runs the model, and that the plan is for."""
+"""`calibrate --in-vllm`: the options of `vllm serve` say both how to run the model and what the plan is for."""
 
 import contextlib
 import importlib

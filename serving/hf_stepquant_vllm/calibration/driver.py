@@ -58,6 +58,9 @@ def started(parsed: Any, config: Any, longest: int) -> Iterator["VllmRunner"]:
     try:
         yield VllmRunner(engine, config)
     finally:
+        if parsed.nnodes > 1:
+            with contextlib.suppress(RuntimeError, TimeoutError):  # A dead engine's own error is the one to show.
+                engine.collective_rpc(worker.leave, timeout=10)
         engine.engine_core.shutdown()
 
 

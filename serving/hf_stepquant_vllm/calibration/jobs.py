@@ -82,7 +82,7 @@ class Replaying(_Comparing):
 
 
 def _column_weights(projection: Any, like: Tensor) -> Tensor:
-    """The squared length of each input's weights. They may be quantised in any way, so the layer itself applies them."""
+    """The squared length of each input's weights. They may be quantised, so the layer itself applies them."""
     inputs = torch.eye(like.shape[-1], dtype=like.dtype, device=like.device)
     return projection.quant_method.apply(projection, inputs, None).float().square().sum(-1).cpu()
 

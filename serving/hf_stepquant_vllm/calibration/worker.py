@@ -1,6 +1,9 @@
 """A worker whose recurrent layers hand their inputs to a job, and take their outputs from it."""
 
 import functools
+import os
+import signal
+import threading
 import weakref
 from typing import Any, ClassVar
 
@@ -122,3 +125,9 @@ def finish(worker: Any) -> tuple[Exception | None, Any]:
     if listener.error is None and listener.calls != len(listener.layers):
         listener.error = RuntimeError("vLLM did not take the prompt through each recurrent layer in one step.")
     return listener.error, found
+
+
+def leave(worker: Any) -> None:
+    """End the command on every machine but the first, once this call is answered. vLLM would leave it waiting."""
+    if worker.vllm_config.parallel_config.node_rank:
+        threading.Timer(1, os.kill, (os.getppid(), signal.SIGTERM)).start()

@@ -1,5 +1,6 @@
 """PyTorch in the place of what vLLM has only as CUDA: experts, and latent attention."""
 
+import os
 from unittest import mock
 
 import torch
@@ -10,7 +11,9 @@ from vllm.distributed.device_communicators.base_device_communicator import Devic
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
-from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
+from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, TritonAttentionImpl
+
+from hf_stepquant.model.patching import wrap
 
 
 @CustomOp.register_oot(name="UnquantizedFusedMoEMethod")
@@ -79,6 +82,21 @@ class LatentBackend(TritonAttentionBackend):
         mla.get_mla_prefill_backend = mla_attention.get_mla_prefill_backend = lambda *_, **__: dict
         plain = dict.fromkeys(("is_sparse", "use_shardq", "uses_amx_bmm", "index_group", "q_pad_num_heads"))
         return lambda **settings: mock.NonCallableMock(**settings | plain, dcp_world_size=1)
+
+
+def _attend_to_one_prompt(impl, layer, query, key, value, kv_cache, step, output, *_, **__):
+    heads = (x.transpose(0, 1).float()[None] for x in (query, key, value))
+    result = F.scaled_dot_product_attention(*heads, is_causal=True, scale=impl.scale, enable_gqa=True)
+    return output.copy_(result[0].transpose(0, 1).reshape(output.shape))
+
+
+def _attend_quickly(stock, *arguments, **options):
+    """A calibration reads long prompts whole, for which the PTX machine is too slow."""
+    return (_attend_to_one_prompt if os.environ.get("TORCH_ATTENTION") else stock)(*arguments, **options)
+
+
+wrap(TritonAttentionImpl, "forward", _attend_quickly)
+wrap(TritonAttentionImpl, "do_kv_cache_update", lambda stock, *x: os.environ.get("TORCH_ATTENTION") or stock(*x))
 
 
 def _rms_norm(out, x, weight, epsilon):

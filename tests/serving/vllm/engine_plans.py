@@ -1,0 +1,73 @@
+"""Plans that vLLM measures, against those that transformers does, on the demo models and on their twins.
+
+    scripts/run without-gpu python -m tests.serving.vllm.engine_plans FAMILY [vLLM's options]
+
+Each figure is the KL in nats a token at 6 bits, on held-out text, decoded in transformers.
+"""
+
+import contextlib
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import hf_stepquant as sq
+from hf_stepquant.calibration import measure
+from hf_stepquant.calibration.passes.replay import replay
+from hf_stepquant.data.samples import calibration_samples
+from hf_stepquant.model.configs import read_config
+from hf_stepquant_vllm.calibration import driver, worker
+
+from ...helpers import ASSETS, ROOT
+from ..models import write_model
+
+DEMOS = {"qwen3_5": "gdn", "kimi_linear": "kda", "nemotron_h": "mamba2"}
+OPTIONS = ["--dtype=bfloat16", "--kv-cache-memory-bytes=33554432"]
+SIZES = {"num_samples": 8, "seq_len": 1024}
+
+
+def with_outliers(_, factor):
+    """In a worker: the twin of `scripts/measure/outliers.py`."""
+    listener = worker._Listening.next_model
+    order = torch.rand(listener.shape.column_shape[1:], generator=torch.Generator().manual_seed(0)).argsort(-1)
+    gains = torch.where(order < listener.geometry.value_dim / 32, float(factor), 1.0)
+    for layer in listener.layers.values():
+        own = gains.split(listener.geometry.value_heads)[layer.tp_rank]
+
+        def split(convolved, layer=layer, own=own):
+            query, key, value = type(layer).split(layer, convolved)
+            return query, key, value * own
+
+        layer.split = split
+    listener.listen = lambda *given: type(listener).listen(listener, *given) / own
+
+
+def main(family, *options):
+    sys.path.append(str(ROOT / "scripts"))
+    from measure.outliers import outlier_columns
+
+    model, tokenizer = (x.from_pretrained(ASSETS / DEMOS[family]) for x in (AutoModelForCausalLM, AutoTokenizer))
+    text = tokenizer((ASSETS / "heldout.txt").read_text("utf-8"), return_tensors="pt").input_ids[0, :4096].view(8, -1)
+    with tempfile.TemporaryDirectory() as root, contextlib.ExitStack() as stack:
+        write_model(folder := Path(root, family), family)
+        stack.enter_context(mock.patch.dict("os.environ", TORCH_ATTENTION="1"))
+        parsed = driver.parse(str(folder), [*OPTIONS, *options])
+        runner = stack.enter_context(driver.started(parsed, read_config(folder), 1024))
+        for factor, seed in ((1, 0), (1, 1), (1, 2), (25, 0), (25, 1)):
+            runner._call(with_outliers, factor)
+            samples = calibration_samples(model, ASSETS / "calibration.txt", tokenizer, None, *SIZES.values(), seed)
+            ours = measure(runner, samples, "readout", True, None, seed)
+            with outlier_columns(model, factor):
+                theirs = sq.collect_statistics(model, ASSETS / "calibration.txt", **SIZES, seed=seed)
+                plans = [sq.Statistics(**{**vars(x), "shape": theirs.shape}).plan(6) for x in (ours, theirs)]
+                engine, plain = replay(model, text, (64, 512), plans).mean((1, 2))
+            print(
+                f"{family}, outliers of {factor}×, seed {seed}: vLLM {engine:.2e}, transformers {plain:.2e}", flush=True
+            )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
