@@ -50,11 +50,15 @@ def turns_of(cell: Any, column: str) -> list[Mapping[str, Any]]:
     return [_turn(given, column) for given in _decoded(cell, list, f"Each cell of {column!r} {_MEND}")]
 
 
+def tools_of(cell: Any) -> list[dict[str, Any]]:
+    problem = "The tools must be a list of JSON objects."
+    return [_decoded(tool, dict, problem) for tool in _decoded(cell or [], list, problem)]
+
+
 def chat_text(turns: list[Mapping[str, Any]], tools: Any, tokenizer: Any, prompts: bool = False) -> str:
     """A model with no chat template reads the turns as plain lines. `prompts` adds the start of a reply."""
     if turns and tokenizer.chat_template:
-        problem = "The tools must be a list of JSON objects."
-        tools = [_decoded(tool, dict, problem) for tool in _decoded(tools or [], list, problem)]
+        tools = tools_of(tools)
         try:
             return tokenizer.apply_chat_template(
                 turns, tools=tools or None, add_generation_prompt=prompts, tokenize=False

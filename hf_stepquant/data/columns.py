@@ -8,11 +8,11 @@ from .chats import chat_text, exchanges, turns_of
 from .files import CSV_RULES
 from .rows import column_names, find_column, is_blank, naming_row, plain_text
 
-_CHATS = ("messages", "conversations", "conversation")
+CHATS = ("messages", "conversations", "conversation")
 # In order of preference. Of several columns, the last is the assistant's reply to the others.
 _LAYOUTS = (
     ("text",),
-    *((name,) for name in _CHATS),
+    *((name,) for name in CHATS),
     ("content",),
     ("prompt", "completion"),
     ("instruction", "input", "output"),
@@ -88,7 +88,7 @@ class Texts:
         turns: list[Mapping[str, Any]] = []
         for column in (column for column in columns if not is_blank(row[column])):
             cell, role = row[column], "assistant" if column == columns[-1] else "user"
-            if isinstance(cell, list) or column.strip().lower() in _CHATS:
+            if isinstance(cell, list) or column.strip().lower() in CHATS:
                 turns += turns_of(cell, column)
             elif len(columns) == 1:
                 if not isinstance(cell, str):

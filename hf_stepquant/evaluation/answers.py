@@ -52,7 +52,14 @@ def _generate(model: Any, prompts: Sequence[list[int]], ends: set[int], **option
     return [output[: next((i + 1 for i, token in enumerate(output) if token in ends), None)] for output in outputs]
 
 
-def _extract(text: str, pattern: re.Pattern[str] | None) -> str:
+def compiled(answer_pattern: str | None) -> re.Pattern[str] | None:
+    try:
+        return None if answer_pattern is None else re.compile(answer_pattern)
+    except re.error as error:
+        raise ValueError(f"The answer pattern is not a regular expression: {error}.") from error
+
+
+def extract(text: str, pattern: re.Pattern[str] | None) -> str:
     if pattern is None:
         return text.strip()
     matches = list(pattern.finditer(text))
@@ -82,10 +89,7 @@ def compare_answers(
         limit: Use only this many rows.
     """
     plan, tokenizer = plan_for(model, plan), tokenizer or saved_tokenizer(model)
-    try:
-        pattern = None if answer_pattern is None else re.compile(answer_pattern)
-    except re.error as error:
-        raise ValueError(f"The answer pattern is not a regular expression: {error}.") from error
+    pattern = compiled(answer_pattern)
     if not (questions := list(itertools.islice(read_questions(data), limit))):
         raise ValueError("There are no prompts. Pass data with the columns 'prompt' and 'answer'.")
     prompts = [encode_prompt(tokenizer, prompt, chat) for prompt, _ in questions]
@@ -98,7 +102,7 @@ def compare_answers(
                 model, prompts[start : start + batch_size], ends, max_new_tokens=max_new_tokens, **cache
             )
         texts = [tokenizer.decode([t for t in output if t not in ends], skip_special_tokens=True) for output in outputs]
-        matches = [same_answer(_extract(text, pattern), x) for text, (_, x) in zip(texts, questions, strict=True)]
+        matches = [same_answer(extract(text, pattern), x) for text, (_, x) in zip(texts, questions, strict=True)]
         return {
             "exact_match": fmean(matches),
             "mean_length": fmean(map(len, outputs)),

@@ -224,6 +224,8 @@ def evaluate(
     max_new_tokens: Annotated[int | None, _in("Generating", "By default 1024, or the task's own.", min=1)] = None,
     limit: Annotated[int | None, _in("Generating", "Use only this many prompts.", min=1)] = None,
     chat: Chat = False,
+    stock_url: Annotated[str | None, _in("Two servers", "The address of one with the stock state.")] = None,
+    packed_url: Annotated[str | None, _in("Two servers", "That of one with the plan. Both serve MODEL.")] = None,
     device: Device = None,
     dtype: Dtype = "auto",
     revision: Revision = None,
@@ -234,7 +236,18 @@ def evaluate(
     """Measure what a plan costs in quality, by decoding token by token.
 
     With --answers or --task, KL is measured only if --data or --sweep is given too. With --recall, only with --data.
+    With the addresses of two servers, their replies to --data are compared, and no model is loaded.
     """
+    if stock_url or packed_url:
+        from . import servers
+
+        used = (
+            "model data column chat limit max_new_tokens batch_size answer_pattern max_kl stock_url packed_url as_json"
+        )
+        Given(context).refuse(" ".join(name for name in context.params if name not in used.split()), True, "on servers")
+        if not run_command(lambda: servers.run(context.params), servers.show, as_json)["servers"]["passed"]:
+            raise typer.Exit(1)
+        return
     from .evaluation import Source, Target, run, show
 
     quality: dict[str, Any] | None = None

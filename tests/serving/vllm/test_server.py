@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -15,8 +16,10 @@ import openai
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from typer.testing import CliRunner
 
 import hf_stepquant as sq
+from hf_stepquant_cli.main import app
 
 from ...cli.test_commands import report
 from ...helpers import ASSETS, ROOT, generate, mixed_plan
@@ -169,3 +172,29 @@ def test_transformers_own_server_answers_from_a_packed_state(tmp_path, unused_po
             model="demo", messages=[{"role": "user", "content": text}], max_tokens=12, temperature=0
         )
     assert [answer.choices[0].message.content.endswith(each) for each in (packed, stock)] == [True, False]
+
+
+@pytest.mark.full
+def test_eval_tells_a_sound_packed_server_from_a_damaged_one(models, tmp_path):
+    """With the CPU's kernels. The damaged server's plan has 2 bits."""
+    folder, rows = models["qwen3_5"], (ASSETS / "heldout.txt").read_text("utf-8").split("\n\n")[10:26]
+    sq.QuantPlan.build(
+        (shape := sq.QuantPlan.from_pretrained(folder).shape), torch.full(shape.row_shape, 2)
+    ).save_pretrained(tmp_path / "2")
+    (data := tmp_path / "prompts.jsonl").write_text("\n".join(json.dumps({"prompt": row[:200]}) for row in rows))
+    options = ["--dtype=bfloat16", "--enforce-eager", "--max-model-len=512", "--kv-cache-memory-bytes=33554432"]
+    options += ["--max-num-seqs=4", "--max-num-batched-tokens=128", "--host=127.0.0.1"]
+    stock, urls = [COMMAND.with_name("vllm"), "serve", folder], []
+    with contextlib.ExitStack() as stack:
+        for number, command in enumerate(
+            [stock, [COMMAND, *stock[1:]], [COMMAND, *stock[1:], "--plan", tmp_path / "2"]]
+        ):
+            with socket.create_server(("127.0.0.1", 0)) as probe:
+                port = probe.getsockname()[1]
+            (place := tmp_path / f"server{number}").mkdir()
+            stack.enter_context(running([*command, *options, f"--port={port}"], place, {**os.environ, **SERVING}))
+            urls.append(f"http://127.0.0.1:{port}")
+        words = ["eval", folder, "--stock-url", urls[0], "--data", str(data), "--max-new-tokens", "24", "--packed-url"]
+        sound, damaged = (CliRunner().invoke(app, [*words, url]) for url in urls[1:])
+    print(sound.stdout, damaged.stdout)
+    assert (sound.exit_code, damaged.exit_code) == (0, 1) and "FAILS: its KL" in damaged.stdout
