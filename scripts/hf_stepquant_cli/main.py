@@ -239,7 +239,7 @@ def evaluate(
     With the addresses of two servers, their replies to --data are compared, and no model is loaded.
     """
     if stock_url or packed_url:
-        from . import servers
+        from .engines import servers
 
         used = (
             "model data column chat limit max_new_tokens batch_size answer_pattern max_kl stock_url packed_url as_json"

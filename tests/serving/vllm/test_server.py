@@ -179,7 +179,7 @@ def test_eval_tells_a_sound_packed_server_from_a_damaged_one(models, tmp_path):
     """With the CPU's kernels. The damaged server's plan has 2 bits."""
     folder, rows = models["qwen3_5"], (ASSETS / "heldout.txt").read_text("utf-8").split("\n\n")[10:26]
     sq.QuantPlan.build(
-        (shape := sq.QuantPlan.from_pretrained(folder).shape), torch.full(shape.row_shape, 2)
+        (shape := sq.QuantPlan.from_pretrained(folder).shape), torch.full(shape.row_shape, 2), method="readout"
     ).save_pretrained(tmp_path / "2")
     (data := tmp_path / "prompts.jsonl").write_text("\n".join(json.dumps({"prompt": row[:200]}) for row in rows))
     options = ["--dtype=bfloat16", "--enforce-eager", "--max-model-len=512", "--kv-cache-memory-bytes=33554432"]

@@ -10,8 +10,8 @@ from hf_stepquant.data.requests import read_requests
 from hf_stepquant.evaluation.servers import compare_servers
 from hf_stepquant.plan.check import MAX_KL
 
-from .loading import data_source
-from .reporting import Report, table
+from ..loading import data_source
+from ..reporting import Report, table
 
 _ROWS = {
     "tokens": ("Tokens compared", ","),
