@@ -33,8 +33,10 @@ def basis_kernel(
     """A program has some columns of one of a key head's three results, for some tokens."""
     STRIPS: tl.constexpr = (F.K + COLUMNS - 1) // COLUMNS
     KEY_HEADS: tl.constexpr = F.H // F.SHARERS
-    i_strip, i_part = tl.program_id(0) % STRIPS, tl.program_id(0) // STRIPS % 3
-    i_key_head, i_block = tl.program_id(0) // (3 * STRIPS) % KEY_HEADS, tl.program_id(0) // (3 * STRIPS * KEY_HEADS)
+    PARTS: tl.constexpr = 2 + F.ERASES  # Only a key that erases reads the state.
+    i_strip, i_task = tl.program_id(0) % STRIPS, tl.program_id(0) // STRIPS
+    i_part = i_task % PARTS * (2 - F.ERASES)
+    i_key_head, i_block = i_task // PARTS % KEY_HEADS, i_task // (PARTS * KEY_HEADS)
     i_token, i_row = (i_block * TOKENS + tl.arange(0, TOKENS))[:, None], tl.arange(0, F.BK)
     i_column = (i_strip * COLUMNS + tl.arange(0, COLUMNS))[None, :]
 
@@ -62,6 +64,6 @@ def change_keys(inputs: Inputs, basis: Tensor, is_few: bool, constants: Format, 
     """Few requests get small programs, which end soon, and many get large ones, which share more of their work."""
     tokens, key_heads, _, key_dim = inputs.changed.shape
     block, strip = (16, 32) if is_few else (32, min(constants.BK, 64 * 128 // constants.BK))
-    programs = -(-tokens // block) * key_heads * 3 * -(-key_dim // strip)
+    programs = -(-tokens // block) * key_heads * (2 + constants.ERASES) * -(-key_dim // strip)
     arguments = inputs.query, inputs.key, inputs.changed, basis, tokens, constants, call, block, strip
     basis_kernel(basis.device, programs, 8 if is_few else 4, *arguments, fused=False)

@@ -103,8 +103,8 @@ def changed_at(p_changed: tl.tensor, i_token: tl.tensor, i_key_head: tl.tensor, 
 def load_token(inputs: Inputs, i_token: tl.tensor, i_head: tl.tensor, F: tl.constexpr, C: tl.constexpr) -> Given:
     if C.BASIS:
         p_changed = changed_at(inputs.changed, i_token, i_head // F.SHARERS, F)
-        b_query, b_key = load_vector(p_changed, F.K, F.BK), load_vector(p_changed + F.K, F.K, F.BK)
-        b_written = load_vector(p_changed + 2 * F.K, F.K, F.BK)
+        b_query, b_written = load_vector(p_changed, F.K, F.BK), load_vector(p_changed + 2 * F.K, F.K, F.BK)
+        b_key = load_vector(p_changed + F.K, F.K, F.BK) if F.ERASES else b_written
     else:
         b_query = load_vector(vector_at(inputs.query, i_token, i_head // C.SHARERS, C), F.K, F.BK)
         b_key = load_vector(vector_at(inputs.key, i_token, i_head // C.SHARERS, C), F.K, F.BK)
