@@ -67,7 +67,7 @@ MAX_GAIN = 2**10
 
 # Indices into `Layout.rows`, `Layout.levels` and `Layout.heads`.
 BITS, ORDER, STORED_BITS = ROW_FIELDS = range(3)
-ZERO, SPACING, REACH, IMPACT = LEVEL_FIELDS = range(4)
+ZERO, SPACING, REACH, BYTE_UNIT, BYTE_OFFSET, IMPACT = LEVEL_FIELDS = range(6)
 SCALES, GROUPS, ORIGINS = range(3)
 RUNS = ORIGINS + len(PLANES)
 HEAD_FIELDS = RUNS + len(STORED_WIDTHS)
@@ -84,8 +84,8 @@ class Layout(NamedTuple):
 
     Attributes:
         rows: int32 `[Hv, 3, K]`. Each row's width, the row at each position, and the width at each position.
-        levels: float32 `[Hv, 4, K]`. Each row's zero code, the spacing of its levels, the level that its largest
-            value is fitted to, and its impact.
+        levels: float32 `[Hv, 6, K]`. Each row's zero code, the spacing of its levels, the level that its largest
+            value is fitted to, the two numbers of `_byte_levels`, and its impact.
         heads: int32 `[Hv, HEAD_FIELDS]`. The offset of each head's scales in the page, and its groups of row scales (0
             for a pivot head). Then for each of `PLANES` the offset that position 0 would have in it, and for each of
             `STORED_WIDTHS` its first position.
@@ -168,6 +168,12 @@ def _levels(width: int, row_gate: bool, method: str) -> tuple[float, float, floa
     return zero, spacing, (top_code - zero) * spacing
 
 
+def _byte_levels(width: int, zero: float, spacing: float) -> tuple[float, float]:
+    """A GPU reads a code as signed bytes (see `triton/reading/products.py`). Its level is `unit · (bytes + offset)`."""
+    gain, lowered = 2.0 ** (8 - width), 128 + {6: 128 / 2**4, 12: 128 / 2**8}.get(width, 0)
+    return spacing / gain, lowered - zero * gain
+
+
 def build_layout(
     geometry: Geometry,
     bits: Tensor,
@@ -213,9 +219,10 @@ def build_layout(
         page_nbytes=round_up(first_head + int(sizes.sum()), 4),
         **options,
     )
-    table = torch.zeros(PIVOT + 1, 3, dtype=torch.float32, device="cpu")
+    table = torch.zeros(PIVOT + 1, IMPACT, dtype=torch.float32, device="cpu")
     for width in widths_of(method):
-        table[width] = table.new_tensor(_levels(width, geometry.row_gate, method))
+        zero, spacing, reach = _levels(width, geometry.row_gate, method)
+        table[width] = table.new_tensor([zero, spacing, reach, *_byte_levels(width, zero, spacing)])
     return Layout(
         spec,
         rows=torch.stack([bits, order, bits.gather(1, order)], dim=1).int(),

@@ -14,9 +14,9 @@ from .reference.page import load_records, read_fit
 
 # FP32 sums of a few hundred terms, taken in another order.
 FP32_TOLERANCE = 1e-5
-# The CPU kernels round each row's factor to 2⁻¹⁵ of the largest, which is off by 1/√12 of that. The largest of K rows
-# is at most √K times their root mean square, so up to 256 rows that comes to 1.4e-4.
-READ_TOLERANCE = {"cpu": 2**-15 / 12**0.5 * 16}
+# The compiled kernels round each row's factor to 2⁻¹⁵ of the largest, which is off by 1/√12 of that. The largest of K
+# rows is at most √K times their root mean square, so up to 256 rows that comes to 1.4e-4.
+READ_TOLERANCE = 2**-15 / 12**0.5 * 16
 
 
 def mixed_bits(geometry: Geometry, method: str, widths: Sequence[int] | None = None) -> Tensor:
@@ -133,7 +133,7 @@ def check_against_reference(
 ) -> None:
     """Run every operation from identical pages, through one window and into the next. Raises an AssertionError."""
     there, state = layout.to(device), make_state(geometry, batch)
-    pages, tolerance = ops.pack(state, layout, "reference"), READ_TOLERANCE.get(backend, FP32_TOLERANCE)
+    pages, tolerance = ops.pack(state, layout, "reference"), READ_TOLERANCE
     compare_rounding(ops.pack(state.to(device), there, backend), pages, layout)
 
     for _ in range(layout.spec.window + 1):

@@ -6,8 +6,11 @@ import torch
 import hf_stepquant_kernels as kernels
 from gpu_checks.pool import check_drafts, check_pool
 from hf_stepquant_kernels import WIDTHS, Geometry
+from hf_stepquant_kernels import triton as backend
+from hf_stepquant_kernels.calls import Pool
+from hf_stepquant_kernels.reference.page import load_records
 from hf_stepquant_kernels.selftest import (
-    FP32_TOLERANCE,
+    READ_TOLERANCE,
     check_against_reference,
     make_layout,
     make_state,
@@ -63,10 +66,41 @@ def test_every_operation_follows_the_reference_with_few_heads_and_with_many(name
     token = make_token(geometry, 2, dtype)
     output, _ = kernels.verify(pages.to(gpu), moved(token, gpu), layout.to(gpu), "triton")
     expected, _ = kernels.verify(pages, token, layout, "reference")
-    assert relative_error(output, expected) < max(FP32_TOLERANCE, torch.finfo(dtype).eps)
+    assert relative_error(output, expected) < max(READ_TOLERANCE, torch.finfo(dtype).eps)
 
 
 @formats("odd", "paper, small")
 @pytest.mark.parametrize("check", [check_pool, check_drafts])
 def test_pool_calls_equal_plain_steps(name, gpu, check):
     check("triton", gpu, layout_of(name))
+
+
+@pytest.mark.parametrize(
+    ("geometry", "longest", "few_heads", "gpu"),
+    [
+        (Geometry("kda", 1, 1, 64, 64), 6, 0, 0),
+        pytest.param(Geometry("gdn", 2, 1, 128, 128), 8, 512, 1, marks=pytest.mark.full),
+        pytest.param(Geometry("gdn", 1, 1, 32, 192), 7, 0, 2, marks=pytest.mark.full),
+        pytest.param(Geometry("mamba2", 2, 1, 128, 64), 10, 0, 3, marks=pytest.mark.full),
+    ],
+    indirect=["gpu"],
+    ids=str,
+)
+def test_drafts_that_share_a_read_follow_the_reference_through_several_rounds(
+    geometry, longest, few_heads, gpu, monkeypatch
+):
+    """The window is long enough that the reference does not flush either. Keys and updates are rounded to FP16."""
+    monkeypatch.setattr(backlog, "FEW_HEADS", few_heads)
+    layout, lengths = make_layout(geometry, "readout", window=16, update_bits=16), [longest, 1, longest - 1]
+    pages, starts = kernels.pack(make_state(geometry, 3), layout, "reference"), torch.tensor([0, *lengths]).cumsum(0)
+    kernels.decode(pages, make_token(geometry, 9), layout, "reference")
+    token = make_token(geometry, sum(lengths))
+    expected, wanted = kernels.verify(pages, token, layout, "reference", kernels.Requests(starts=starts))
+
+    pool = Pool(pages.to(gpu), layout.to(gpu), kernels.Requests(starts=starts.to(gpu)), 3, {})
+    output, records = torch.empty_like(expected, device=gpu), wanted.new_zeros(3, longest, *wanted.shape[1:]).to(gpu)
+    backlog.draft(backend.prepare(pool, moved(token, gpu), True, output, drafted=longest), longest, records)
+    assert max(map(relative_error, output, expected)) < 2**-10
+    records = torch.cat([row[:length] for row, length in zip(records.cpu(), lengths, strict=True)])
+    for ours, theirs in zip(*(load_records(x, layout.spec) for x in (records, wanted)), strict=True):
+        assert relative_error(ours, theirs) < 2**-10

@@ -93,6 +93,7 @@ def _compare(name: str, actual: Tensor, expected: Tensor, bound: float) -> None:
 
 
 def _check_dense(trial: _Trial, constants: Format, packing: bool) -> None:
+    ops.decode(trial.page, trial.token(1), trial.layout, "reference")  # Even a window of 2 then holds an update.
     pool = trial.pool()
     state = (trial.state * packing).to(pool.pages.device)
     through_dense(pool, state, constants, packing)

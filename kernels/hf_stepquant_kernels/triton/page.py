@@ -13,6 +13,7 @@ ROW_TABLES, LEVEL_TABLES = tl.constexpr(len(layout.ROW_FIELDS)), tl.constexpr(le
 BITS, ORDER, STORED_BITS = tl.constexpr(layout.BITS), tl.constexpr(layout.ORDER), tl.constexpr(layout.STORED_BITS)
 ZERO, SPACING = tl.constexpr(layout.ZERO), tl.constexpr(layout.SPACING)
 REACH, IMPACT = tl.constexpr(layout.REACH), tl.constexpr(layout.IMPACT)
+BYTE_UNIT, BYTE_OFFSET = tl.constexpr(layout.BYTE_UNIT), tl.constexpr(layout.BYTE_OFFSET)
 SCALES, GROUPS, ORIGINS = tl.constexpr(layout.SCALES), tl.constexpr(layout.GROUPS), tl.constexpr(layout.ORIGINS)
 PLANES, PLANE_COUNT = tl.constexpr(layout.PLANES), tl.constexpr(len(layout.PLANES))
 FIRST_CODED = tl.constexpr(layout.RUNS + 1)

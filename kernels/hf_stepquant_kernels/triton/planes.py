@@ -16,10 +16,8 @@ import triton.language as tl
 
 from .. import layout
 from .page import PLANE_COUNT, PLANES, Head, Rows
-from .tiles import concatenate, halves, typed
+from .tiles import concatenate, halves, pick_bytes, typed
 
-# The floats whose lowest bit is worth 1 in FP16, and 1/256 in FP32.
-HALF_BASE, WIDE_BASE = tl.constexpr(1024.0), tl.constexpr(32768.0)
 WIDEST = tl.constexpr(max(layout.widths_of("readout")))
 _EVEN, _ODD = tl.constexpr(0x00FF00FF), tl.constexpr(0xFF00FF00)
 
@@ -135,22 +133,6 @@ def store_words(head: Head, rows: Rows, b_words: tl.tensor, b_narrow: tl.tensor,
 
 
 @triton.jit
-def _byte_pairs(b_words: tl.tensor, b_base: tl.tensor) -> tl.tensor:
-    b_pairs = (b_words & 0x00FF00FF) | b_base
-    return tl.join(b_pairs.to(tl.uint16), (b_pairs >> 16).to(tl.uint16)).to(tl.float16, bitcast=True)
-
-
-@triton.jit
-def _to_floats(b_words: tl.tensor, rows: Rows) -> tl.tensor:
-    """`[rows, blocks, 32]`: `HALF_BASE` plus each byte, by putting the byte in that number's low bits in FP16."""
-    # The term with the widths is zero. It makes the compiler keep the constant in a register, and not load it for each
-    # use.
-    b_base = (0x64006400 + (rows.bits >> 8)).to(tl.uint32)[:, None, None]
-    b_halves = tl.permute(tl.join(_byte_pairs(b_words, b_base), _byte_pairs(b_words >> 8, b_base)), (0, 1, 3, 4, 2))
-    return tl.reshape(b_halves, (b_words.shape[0], b_words.shape[1], 32)).to(tl.float32)
-
-
-@triton.jit
 def rounders(i_column: tl.tensor) -> tl.tensor:
     """For each column of a block, a large number to add to a code. The addition rounds the code, and leaves it in the
     float's low bits.
@@ -171,14 +153,16 @@ def to_words(b_values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_codes(head: Head, rows: Rows, F: tl.constexpr) -> tl.tensor:
-    """Floats `[rows, blocks, 32]`: `HALF_BASE`, or with wide rows `WIDE_BASE`, plus the codes times `byte_gain`."""
+    """Floats `[rows, blocks, 32]`: the codes times `byte_gain` times 2⁻¹³³. That is what a byte is worth as the third
+    of a float's four, and a GPU multiplies such denormals at full speed, so one instruction converts it."""
     b_words, b_lower = load_words(head, rows, F)
-    if F.WIDE:  # Each byte joins its lower digits in 16 bits, which become the low bits of a float.
-        b_even, b_odd = (b_words << 8) & _ODD | (b_lower << 2) & _EVEN, b_words & _ODD | (b_lower >> 6) & _EVEN
-        b_pairs = concatenate(b_even, b_odd)
-        return (concatenate(b_pairs & 0xFFFF, b_pairs >> 16) + 0x47000000).to(tl.float32, bitcast=True)
+    if F.WIDE:  # Each byte joins its lower digits, which become the float's second byte.
+        b_pairs = concatenate(pick_bytes(b_lower << 2, b_words, 0x6240), pick_bytes(b_lower << 2, b_words, 0x7351))
+        b_floats = concatenate(pick_bytes(b_pairs, 0, 0x4104), pick_bytes(b_pairs, 0, 0x4324))
     else:
-        return _to_floats(b_words, rows)
+        b_first = concatenate(pick_bytes(b_words, 0, 0x4044), pick_bytes(b_words, 0, 0x4144))
+        b_floats = concatenate(b_first, concatenate(pick_bytes(b_words, 0, 0x4244), pick_bytes(b_words, 0, 0x4344)))
+    return b_floats.to(tl.float32, bitcast=True)
 
 
 @triton.jit

@@ -3,19 +3,61 @@
 import triton
 import triton.language as tl
 
-from .page import Tables, locate_head, record_at
+from .page import Head, Tables, locate_head, record_at
 from .reading.inputs import Inputs, load_token, vector_at
-from .reading.read import begin_token, finish_token, load_scales
+from .reading.read import begin_token, finish_tokens, load_scales, read_state
 from .requests import Maybe, Pages, Shares, find_page, find_tokens
 from .runtime.launching import Kernel
 from .tickets import TICKET_NBYTES, ticket_at, write_ticket
-from .tiles import store_vector, typed
-from .window import append, extended, load_window, store_record
+from .tiles import padded, store_vector, typed
+from .window import Update, Window, append, load_drafts, load_window, store_record
 
 
-@triton.constexpr_function
-def _window_size(updates: int) -> int:
-    return triton.next_power_of_2(max(updates, 1))
+@triton.jit
+def _clear_outputs(
+    inputs: Inputs, first: tl.tensor, count: tl.tensor, i_head: tl.tensor, F: tl.constexpr, C: tl.constexpr
+) -> None:
+    for turn in range(count):
+        store_vector(vector_at(inputs.output, first + turn, i_head, C), tl.full((F.BV,), 0.0, tl.float32), F.V)
+
+
+@triton.jit
+def _load_tokens(inputs: Inputs, i_tokens: tl.tuple, i_head: tl.tensor, F: tl.constexpr, C: tl.constexpr) -> tl.tuple:
+    return [load_token(inputs, i_token, i_head, F, C) for i_token in i_tokens]
+
+
+@triton.jit
+def _both(earlier: tl.tuple, window: Window) -> tl.tuple:
+    """Triton 3.6 forgets the names of a tuple's members if it is appended with `+`."""
+    return (earlier[0], window) if len(earlier) > 0 else (window,)
+
+
+@triton.jit
+def _take_tokens(
+    head: Head,
+    inputs: Inputs,
+    i_tokens: tl.tuple,
+    i_head: tl.tensor,
+    earlier: tl.tuple,
+    records: tl.tuple,
+    WARPS: tl.constexpr,
+    F: tl.constexpr,
+    C: tl.constexpr,
+) -> tuple[tl.tuple, tl.tuple, Window]:
+    """What `finish_tokens` and `begin_token` give, and the page's window. `earlier` may hold one of drafts that follow
+    it. Any `records` get the tokens' keys and decays at once, which frees their registers."""
+    tokens, window = _load_tokens(inputs, i_tokens, i_head, F, C), load_window(head, padded(F.MAX_PENDING), F)
+    scales = load_scales(head, F)
+    begun = [begin_token(given, F, C) for given in tokens]
+    for turn in tl.static_range(len(records)):
+        store_vector(records[turn].key, begun[turn].written, F.K)
+        store_vector(records[turn].decay, begun[turn].decay, F.DECAYS)
+    read = read_state(head, scales, _both(earlier, window), begun, WARPS, F)
+    # Loading the values and updates this late saves registers, which large batches need. The compiler drops the loads
+    # that nothing uses.
+    if WARPS == 1 or len(earlier) > 0:
+        tokens, window = _load_tokens(inputs, i_tokens, i_head, F, C), load_window(head, padded(F.MAX_PENDING), F)
+    return finish_tokens(read, _both(earlier, window), tokens, F), begun, window
 
 
 @Kernel
@@ -41,12 +83,9 @@ def step_kernel(
     i_token, p_ticket = first + turn, ticket_at(p_tickets, first_ticket + tl.program_id(0), F)
     if served & (turn < length):
         head = locate_head(p_page, tables, i_head, F)
-        given, window = load_token(inputs, i_token, i_head, F, C), load_window(head, _window_size(F.MAX_PENDING), F)
-        begun = begin_token(head, load_scales(head, F), window.decay, given, WARPS, F, C)
-        # Loading the window this late saves registers, which large batches need. The compiler drops the earlier load.
-        if WARPS == 1:
-            window = load_window(head, _window_size(F.MAX_PENDING), F)
-        b_output, update = finish_token(begun, window, F)
+        results, begun, window = _take_tokens(head, inputs, (i_token,), i_head, (), (), WARPS, F, C)
+        b_output, b_update, weight = results[0]
+        update = Update(begun[0].written, b_update, begun[0].decay, weight)
         store_vector(vector_at(inputs.output, i_token, i_head, C), b_output, F.V)
         is_full = window.pending == F.MAX_PENDING
         if is_full | (records.present != 0):
@@ -62,7 +101,36 @@ def step_kernel(
     else:
         tl.store(typed(p_ticket, tl.int64), 0)
         if turn < length:
-            store_vector(vector_at(inputs.output, i_token, i_head, C), tl.full((F.BV,), 0.0, tl.float32), F.V)
+            _clear_outputs(inputs, i_token, 1, i_head, F, C)
+
+
+@triton.jit
+def _take_round(
+    head: Head,
+    inputs: Inputs,
+    first: tl.tensor,
+    start: tl.tensor,
+    length: tl.tensor,
+    i_head: tl.tensor,
+    p_records: tl.tensor,
+    earlier: tl.tuple,
+    COUNT: tl.constexpr,
+    WARPS: tl.constexpr,
+    F: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """`COUNT` of a request's drafts, from its `start`-th on. Past the last, that one is repeated."""
+    turns: tl.tuple = ()
+    for turn in tl.static_range(COUNT):
+        turns += (tl.minimum(start + turn, length - 1),)
+    records = [record_at(p_records + turn * (F.H * F.RECORD.end), F) for turn in turns]
+    results, _, _ = _take_tokens(head, inputs, [first + turn for turn in turns], i_head, earlier, records, WARPS, F, C)
+    for turn in tl.static_range(COUNT):
+        b_output, b_update, weight = results[turn]
+        if start + turn < length:
+            store_vector(vector_at(inputs.output, first + turns[turn], i_head, C), b_output, F.V)
+            store_vector(records[turn].update, b_update, F.V)
+            tl.store(records[turn].weight, weight)
 
 
 @Kernel
@@ -78,30 +146,24 @@ def draft_kernel(
     WARPS: tl.constexpr,
     LONGEST: tl.constexpr,
 ) -> None:
-    """All of a request's tokens, with no flush between them. Their updates join a longer window in registers, and the
-    page stays as it is. Their records go to the request's row of `records`, or else `records_start` bytes past the
-    start of its page."""
+    """All of a request's tokens, in rounds, with no flush between them. The page stays as it is. The records go to the
+    request's row of `records`, or else `records_start` bytes past the start of its page."""
     i_request, i_head = tl.program_id(0) // F.H, tl.program_id(0) % F.H
     p_page, served = find_page(pages, i_request)
     first, length = find_tokens(shares, i_request)
     length = tl.minimum(length, LONGEST)
+    # The most tokens that share a read of the codes. The sums of more would not fit in a warp's registers.
+    ROUND: tl.constexpr = min(1024 // F.BV, 8) // (1 + F.ERASES)
     if served & (length > 0):
         head = locate_head(p_page, tables, i_head, F)
-        following = load_token(inputs, first, i_head, F, C)
-        window = load_window(head, _window_size(max(F.MAX_PENDING + LONGEST - 1, 2)), F)
-        scales = load_scales(head, F)
         p_own = records.pointer + i_request.to(tl.int64) * (LONGEST * F.H * F.RECORD.end)
-        p_records = tl.where(records.present != 0, p_own, p_page + records_start)
-        for turn in range(length):
-            if WARPS == 1:  # As in `step_kernel`, registers matter more than waits.
-                given = load_token(inputs, first + turn, i_head, F, C)
-            else:
-                given = following
-                following = load_token(inputs, first + tl.minimum(turn + 1, length - 1), i_head, F, C)
-            b_output, update = finish_token(begin_token(head, scales, window.decay, given, WARPS, F, C), window, F)
-            store_vector(vector_at(inputs.output, first + turn, i_head, C), b_output, F.V)
-            store_record(record_at(p_records + (turn * F.H + i_head) * F.RECORD.end, F), update, F)
-            window = extended(window, update, F)
+        p_records = tl.where(records.present != 0, p_own, p_page + records_start) + i_head * F.RECORD.end
+        _take_round(head, inputs, first, 0, length, i_head, p_records, (), min(LONGEST, ROUND), WARPS, F, C)
+        for start in range(ROUND, LONGEST, ROUND):
+            if LONGEST > ROUND and start < length:
+                tl.debug_barrier()  # Kept in registers, the earlier rounds' updates would crowd out the sums.
+                earlier = load_drafts(p_records, start, padded((LONGEST - 1) // ROUND * ROUND), F)
+                COUNT: tl.constexpr = min(LONGEST - ROUND, ROUND)
+                _take_round(head, inputs, first, start, length, i_head, p_records, (earlier,), COUNT, WARPS, F, C)
     else:
-        for turn in range(length):
-            store_vector(vector_at(inputs.output, first + turn, i_head, C), tl.full((F.BV,), 0.0, tl.float32), F.V)
+        _clear_outputs(inputs, first, length, i_head, F, C)

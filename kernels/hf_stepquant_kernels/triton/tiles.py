@@ -8,6 +8,7 @@ import triton.language as tl
 
 from .. import numerics, spec
 
+TRITON = tuple(map(int, triton.__version__.split(".")[:2]))
 GROUP = tl.constexpr(spec.GROUP)
 TINY, ROUNDER, HALF_MAX = tl.constexpr(numerics.TINY), tl.constexpr(numerics.ROUNDER), tl.constexpr(numerics.HALF_MAX)
 
@@ -15,6 +16,11 @@ TINY, ROUNDER, HALF_MAX = tl.constexpr(numerics.TINY), tl.constexpr(numerics.ROU
 @triton.constexpr_function
 def takes_ptx() -> bool:
     return not triton.knobs.runtime.interpret and tl.target_info.is_cuda()
+
+
+@triton.constexpr_function
+def padded(count: int) -> int:
+    return triton.next_power_of_2(max(count, 1))
 
 
 @triton.jit
@@ -100,6 +106,61 @@ def concatenate(b_first: tl.tensor, b_second: tl.tensor) -> tl.tensor:
 def halves(b_x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The reverse of `concatenate`."""
     return tl.split(tl.permute(tl.reshape(b_x, (b_x.shape[0], b_x.shape[1], 2, b_x.shape[2] // 2)), (0, 1, 3, 2)))
+
+
+@triton.jit
+def pick_bytes(b_first: tl.tensor, b_second: tl.tensor, b_selector: tl.tensor) -> tl.tensor:
+    """Four of the eight bytes of two words, each named by one hex digit of the selector."""
+    if takes_ptx():
+        return tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [b_first, b_second, b_selector], b_first.dtype, is_pure=True, pack=1
+        )
+    else:
+        b_picked = tl.zeros_like(b_first)
+        for byte in tl.static_range(4):
+            b_digit = b_selector >> 4 * byte
+            b_picked |= (tl.where(b_digit & 4 != 0, b_second, b_first) >> 8 * (b_digit & 3) & 255) << 8 * byte
+        return b_picked
+
+
+@triton.jit
+def _joined(b_tiles: tl.tuple, COUNT: tl.constexpr, FIRST: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
+    if COUNT == 1:
+        return b_tiles[min(FIRST, len(b_tiles) - 1)]
+    else:
+        HALF: tl.constexpr = COUNT // 2
+        return tl.join(_joined(b_tiles, HALF, FIRST, 2 * STEP), _joined(b_tiles, HALF, FIRST + STEP, 2 * STEP))
+
+
+@triton.jit
+def stack(b_tiles: tl.tuple, COUNT: tl.constexpr) -> tl.tensor:
+    """A matrix of `COUNT` columns, a power of two, each of them one tile. The last tile fills any room that is left."""
+    return tl.reshape(_joined(b_tiles, COUNT, 0, 1), (b_tiles[0].numel, COUNT))
+
+
+@triton.jit
+def unstack(b_x: tl.tensor) -> tl.tuple:
+    """The columns of a matrix."""
+    if b_x.shape[1] == 1:
+        return (tl.reshape(b_x, (b_x.shape[0],)),)
+    else:
+        b_first, b_second = tl.split(tl.permute(tl.reshape(b_x, (b_x.shape[0], 2, b_x.shape[1] // 2)), (0, 2, 1)))
+        return unstack(b_first) + unstack(b_second)
+
+
+@triton.jit
+def take_rows(b_x: tl.tensor, i_row: tl.tensor) -> tl.tensor:
+    return tl.gather(b_x, tl.broadcast_to(i_row[:, None], (i_row.shape[0], b_x.shape[1])), 0)
+
+
+@triton.jit
+def settled(b_x: tl.tensor) -> tl.tensor:
+    """The same 32-bit tile, through an instruction that the compiler may not repeat. It then moves the result to the
+    threads that need it, where it would otherwise compute it afresh in each."""
+    if takes_ptx():
+        return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [b_x], b_x.dtype, is_pure=False, pack=1)
+    else:
+        return b_x
 
 
 @triton.jit

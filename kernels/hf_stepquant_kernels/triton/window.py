@@ -5,8 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .page import Head, Record, count_pending, load_decay
-from .tiles import add_products, load_floats, load_vector, store_vector, within
+from .page import Head, Record, count_pending, load_decay, record_at
+from .tiles import add_products, load_floats, load_vector, padded, settled, stack, store_vector, unstack, within
 
 
 class Window(NamedTuple):
@@ -40,78 +40,94 @@ def _in_parts(b_rows: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _key_pointers(head: Head, pending: tl.tensor, SIZE: tl.constexpr, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    i_update, i_row = tl.arange(0, SIZE)[:, None], 32 * tl.arange(0, F.BK // 32)[:, None, None] + tl.arange(0, 32)
-    return head.keys + i_update * F.K + i_row, (i_update < pending) & (i_row < F.K)
+def _key_pointers(p_keys: tl.tensor, pending: tl.tensor, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """From a pointer to each key."""
+    SIZE: tl.constexpr = p_keys.shape[0]
+    i_row = 32 * tl.arange(0, F.BK // 32)[:, None, None] + tl.max_contiguous(tl.arange(0, 32), min(SIZE, 8))
+    return p_keys[:, None] + i_row, (tl.arange(0, SIZE)[:, None] < pending) & (i_row < F.K)
+
+
+@triton.jit
+def _load(p_parts: Record, pending: tl.tensor, b_decay: tl.tensor, F: tl.constexpr) -> Window:
+    """From a pointer to each update's parts."""
+    m_update = tl.arange(0, p_parts.key.shape[0]) < pending
+    i_column = tl.max_contiguous(tl.arange(0, F.BV), min(F.BLOCKS, 4))[None, :]
+    return Window(
+        pending,
+        b_decay,
+        load_floats(p_parts.weight, m_update),
+        tl.load(*_key_pointers(p_parts.key, pending, F), other=0),
+        tl.load(p_parts.update[:, None] + i_column, mask=m_update[:, None] & (i_column < F.V), other=0),
+    )
 
 
 @triton.jit
 def load_window(head: Head, SIZE: tl.constexpr, F: tl.constexpr) -> Window:
+    i_update = tl.arange(0, SIZE)
+    p_parts = Record(head.keys + i_update * F.K, head.updates + i_update * F.V, head.decay, head.weights + i_update)
     if F.MAX_PENDING > 0:
-        pending, i_update = count_pending(head, F), tl.arange(0, SIZE)
-        i_column = tl.max_contiguous(tl.arange(0, F.BV), 4)[None, :]
-        m_updates = (i_update < pending)[:, None] & (i_column < F.V)
-        return Window(
-            pending,
-            load_decay(head.decay, F),
-            load_floats(head.weights + i_update, i_update < pending),
-            tl.load(*_key_pointers(head, pending, SIZE, F), other=0),
-            tl.load(head.updates + i_update[:, None] * F.V + i_column, mask=m_updates, other=0),
-        )
+        return _load(p_parts, count_pending(head, F), load_decay(head.decay, F), F)
     else:
-        return Window(
-            tl.full((), 0, tl.int32),
-            tl.full((F.BK,) if F.ROW_GATE else (), 1.0, tl.float32),
-            tl.full((SIZE,), 0.0, tl.float32),
-            tl.full((F.BK // 32, SIZE, 32), 0.0, tl.float32),
-            tl.full((SIZE, F.BV), 0.0, tl.float32),
-        )
+        return _load(p_parts, tl.full((), 0, tl.int32), 1.0, F)
 
 
 @triton.jit
-def read_window(window: Window, b_key: tl.tensor, b_query: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """What the pending updates add to the state's products with both vectors."""
-    SIZE: tl.constexpr = window.updates.shape[0]
-    COLUMNS: tl.constexpr = window.updates.shape[1]
-    b_older, b_nothing = tl.permute(window.keys.to(tl.float32), (1, 2, 0)), tl.full((SIZE, 32, 1), -0.0, tl.float32)
-    b_by_key = add_products(b_nothing, b_older, tl.permute(_in_parts(b_key), (1, 2, 0)))
-    b_by_query = add_products(b_nothing, b_older, tl.permute(_in_parts(b_query), (1, 2, 0)))
-    b_both = tl.sum(tl.reshape(tl.join(b_by_key, b_by_query), (SIZE, 32, 2)), 1) * window.weights[:, None]
-    b_updates = tl.trans(window.updates.to(tl.float32))[:, None, :]
-    b_reads = add_products(tl.full((COLUMNS, 2, 1), -0.0, tl.float32), b_updates, tl.trans(b_both)[None, :, :])
-    return tl.split(tl.reshape(b_reads, (COLUMNS, 2)))
+def load_drafts(p_record: tl.tensor, count: tl.tensor, SIZE: tl.constexpr, F: tl.constexpr) -> Window:
+    """A head's first records, as a window that follows the page's."""
+    b_decay = tl.full((F.BK,) if F.ROW_GATE else (), 1.0, tl.float32)
+    window = _load(record_at(p_record + tl.arange(0, SIZE) * (F.H * F.RECORD.end), F), count, b_decay, F)
+    for turn in range(count):
+        b_decay = load_decay(record_at(p_record + turn * (F.H * F.RECORD.end), F).decay, F)
+        window = _decayed(window, b_decay, turn, F)
+    return window
 
 
 @triton.jit
-def _decayed_keys(window: Window, update: Update, F: tl.constexpr) -> tl.tensor:
-    return (window.keys * _in_parts(update.decay)).to(window.keys.dtype) if F.ROW_GATE else window.keys
+def _weighed_overlaps(window: Window, b_vector: tl.tensor) -> tl.tensor:
+    b_keys, b_parts = tl.permute(window.keys.to(tl.float32), (1, 2, 0)), tl.permute(_in_parts(b_vector), (1, 2, 0))
+    b_sums = add_products(tl.full((b_keys.shape[0], 32, 1), -0.0, tl.float32), b_keys, b_parts)
+    return tl.sum(tl.reshape(b_sums, (b_keys.shape[0], 32)), 1) * window.weights
 
 
 @triton.jit
-def extended(window: Window, update: Update, F: tl.constexpr) -> Window:
-    """The window after one more update, in registers alone."""
-    m_new = tl.arange(0, window.weights.shape[0]) == window.pending
-    return Window(
-        window.pending + 1,
-        window.decay * update.decay,
-        tl.where(m_new, update.weight, window.weights if F.ROW_GATE else window.weights * update.decay),
-        tl.where(m_new[:, None], _in_parts(update.key.to(window.keys.dtype)), _decayed_keys(window, update, F)),
-        tl.where(m_new[:, None], update.update.to(window.updates.dtype)[None, :], window.updates),
-    )
+def read_keys(window: Window, b_vectors: tl.tuple) -> tl.tensor:
+    """`[size, N]`: how much of each pending update is in the state's product with each vector."""
+    return settled(stack([_weighed_overlaps(window, b_x) for b_x in b_vectors], padded(len(b_vectors))))
+
+
+@triton.jit
+def add_updates(b_reads: tl.tuple, window: Window, b_shares: tl.tensor) -> tl.tuple:
+    """Add those shares to the packed part's products."""
+    b_sums, b_updates = stack(b_reads, b_shares.shape[1]), tl.trans(window.updates.to(tl.float32))
+    b_added = add_products(b_sums[:, :, None], b_updates[:, None, :], tl.trans(b_shares)[None, :, :])
+    return unstack(tl.reshape(b_added, b_sums.shape))
+
+
+@triton.jit
+def _decayed(window: Window, b_decay: tl.tensor, count: tl.tensor, F: tl.constexpr) -> Window:
+    """After a token's decay has reached what the window follows, and its first `count` updates."""
+    b_weights, b_keys, m_older = window.weights, window.keys, tl.arange(0, window.weights.shape[0]) < count
+    if F.ROW_GATE:
+        b_keys = tl.where(m_older[:, None], (b_keys * _in_parts(b_decay)).to(b_keys.dtype), b_keys)
+    else:
+        b_weights = tl.where(m_older, b_weights * b_decay, b_weights)
+    return Window(window.pending, window.decay * b_decay, b_weights, b_keys, window.updates)
 
 
 @triton.jit
 def append(head: Head, window: Window, update: Update, i_head: tl.tensor, F: tl.constexpr) -> None:
     """Add an update to the page's window, which must have room."""
     i_update, i_row, pending = tl.arange(0, window.weights.shape[0]), tl.arange(0, F.BK), window.pending
-    after = extended(window, update, F)
+    after = _decayed(window, update.decay, i_update.shape[0], F)
     tl.debug_barrier()  # Several threads may have read one number, and one of them now changes it.
-    tl.store(head.count, after.pending)
+    tl.store(head.count, pending + 1)
     store_vector(head.decay, after.decay, F.DECAYS)
-    tl.store(head.weights + i_update, after.weights, mask=i_update <= pending)
+    tl.store(
+        head.weights + i_update, tl.where(i_update == pending, update.weight, after.weights), mask=i_update <= pending
+    )
     if F.ROW_GATE:
-        p_older, m_older = _key_pointers(head, pending, window.weights.shape[0], F)
-        tl.store(p_older, _decayed_keys(window, update, F), mask=m_older)
+        p_older, m_older = _key_pointers(head.keys + i_update * F.K, pending, F)
+        tl.store(p_older, after.keys, mask=m_older)
     # One head of a GDN group writes the shared key, to a place that none of them reads for this token.
     tl.store(head.keys + pending * F.K + i_row, update.key, mask=within(i_row, F.K, i_head % F.SHARERS == 0))
     store_vector(head.updates + pending * F.V, update.update, F.V)

@@ -1,10 +1,11 @@
-"""Multiplying a head's codes by two vectors, one plane at a time, in int8 on the tensor cores.
+"""Multiplying a head's codes by several vectors at once, one plane at a time, in int8 on the tensor cores.
 
-The vectors' entries become integers of four int8 limbs, so the sums are exact. A field of a byte goes in where it lies,
-masked but not shifted. The sums are kept in one tile for each field, with its rows in the order byte, word, block.
-From one plane to the next, they are scaled to their new fields' places.
+Each vector's entries are rounded to 16 bits, and go in as two signed bytes. The codes go from memory straight to the
+threads that the tensor cores want them in. Each digit is moved to the top of a byte, less 128 so that it is signed, and
+all the planes add to one tile of sums. Where a row has two planes, its entries are divided for the second.
 
-Each warp takes 32 rows of a plane at a time, and has its own sums, which are the first axis of every tile.
+Each warp takes 32 rows of a plane at a time, and has its own sums, which are the first axis of the tile. Its threads
+are eight lanes of columns by four of rows. A lane of columns has one, two or all four bytes of a block's words.
 """
 
 from typing import NamedTuple
@@ -13,20 +14,36 @@ import triton
 import triton.language as tl
 
 from ... import layout
-from ..page import PLANE_COUNT, PLANES, SPACING, ZERO, Head, before, load_levels, rows_at
-from ..tiles import inverse, largest, takes_ptx, typed
+from ..page import BYTE_OFFSET, BYTE_UNIT, ORDER, PLANE_COUNT, PLANES, Head, load_levels
+from ..tiles import (
+    ROUNDER,
+    TRITON,
+    concatenate,
+    inverse,
+    largest,
+    padded,
+    pick_bytes,
+    settled,
+    stack,
+    take_rows,
+    takes_ptx,
+    typed,
+    unstack,
+)
 
 READ_ROWS = tl.constexpr(32)  # the depth of one int8 product
-ROOM = tl.constexpr(2.0**28)  # A plane's weight takes the integers up to 2³⁰.
+ROOM = tl.constexpr(127.0 * 256)  # what two signed bytes hold. With 256 rows of bytes, no sum passes 2³¹.
+# How many neighbouring rows Triton gives a thread for a product. Loading them that way only saves moving them later.
+_NEIGHBOURS = tl.constexpr(8 if TRITON < (3, 8) else 4)
 FIRST_RUNS = tl.constexpr(tuple(layout.RUNS + layout.runs_of(plane).start for plane in layout.PLANES))
 END_RUNS = tl.constexpr(tuple(layout.RUNS + layout.runs_of(plane).stop for plane in layout.PLANES))
 
 
 class Levels(NamedTuple):
-    """Each row's zero code and spacing, and for each plane its first position and the one after its last."""
+    """A row's level is `unit · (bytes + offset)`. `bounds` has the positions where each plane starts and ends."""
 
-    zero: tl.tensor
-    spacing: tl.tensor
+    unit: tl.tensor
+    offset: tl.tensor
     bounds: tl.tuple
 
 
@@ -35,7 +52,7 @@ def load_plane_levels(head: Head, F: tl.constexpr) -> Levels:
     bounds: tl.tuple = ()
     for index in tl.static_range(PLANE_COUNT):
         bounds += ((tl.load(head.fields + FIRST_RUNS[index]), tl.load(head.fields + END_RUNS[index])),)
-    return Levels(load_levels(head, ZERO, F), load_levels(head, SPACING, F), bounds)
+    return Levels(load_levels(head, BYTE_UNIT, F), load_levels(head, BYTE_OFFSET, F), bounds)
 
 
 @triton.jit
@@ -45,116 +62,170 @@ def _bytes_of(b_words: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_bytes(
-    p_rows: tl.tensor, left: tl.tensor, PLANE: tl.constexpr, FIRST: tl.constexpr, WARPS: tl.constexpr, F: tl.constexpr
+def _load_rows(
+    p_rows: tl.tensor,
+    skipped: tl.tensor,
+    ROW: tl.constexpr,
+    PLANE: tl.constexpr,
+    FIRST: tl.constexpr,
+    WARPS: tl.constexpr,
+    F: tl.constexpr,
 ) -> tl.tensor:
-    """int8 `[warps, bytes, rows]` for up to four words of each block, from `FIRST` on. Only `left` rows count."""
-    WORDS: tl.constexpr = min(PLANE, 4)
-    i_row, i_block = tl.arange(0, WARPS * READ_ROWS)[:, None, None], tl.arange(0, F.BLOCKS)[:, None]
-    i_word = tl.arange(0, WORDS) + FIRST
+    """`[2 · warps, 32 threads, words]`: up to four words of a block from `FIRST` on, in one of each four rows.
+
+    The first `skipped` rows are not the plane's, and count for nothing. A mask takes more instructions than a load, so
+    a thread loads the few rows before the plane in their place. The head's scales alone are as long as those.
+    """
+    i_tile, i_thread = tl.arange(0, 2 * WARPS)[:, None, None], tl.arange(0, 32)[None, :, None]
+    i_four = i_tile % WARPS * READ_ROWS + i_tile // WARPS * (4 if _NEIGHBOURS == 8 else 16) + i_thread % 4 * _NEIGHBOURS
+    i_block, i_word = i_thread // 4 * max(F.BLOCKS, 2) // 8, tl.arange(0, min(PLANE, 4))[None, None, :] + FIRST
     if F.WORD_NBYTES == 4:
-        p_words = typed(p_rows, tl.int32) + ((i_row * (F.V // 32) + i_block) * PLANE + i_word)
-        b_bytes = _bytes_of(tl.load(p_words, mask=(i_row < left) & (i_block < F.V // 32)))
+        i_block = tl.minimum(i_block, F.V // 32 - 1)  # The columns past the last have a scale of 0.
+        FEW: tl.constexpr = 2 if PLANE == 8 and (F.FP32_SCALES or F.K < F.V) else 4
+        i_first = tl.maximum(i_four + ROW // FEW * FEW, skipped - FEW)
+        p_words = typed(p_rows, tl.int32) + (i_first * (F.V // 32) + i_block) * PLANE
+        return tl.load(p_words + (ROW % FEW * F.V // 32 * PLANE + i_word))
     else:
-        i_group = 4 * i_block[:, :, None] + tl.arange(0, 4)
-        p_bytes = typed(p_rows, tl.int8) + (i_row[:, :, :, None] * F.BIT_NBYTES + i_group) * PLANE + i_word[:, None]
-        b_bytes = tl.load(p_bytes, mask=(i_row[:, :, :, None] < left) & (i_group < F.BIT_NBYTES))
-    # With the bytes of a word furthest apart, the compiler transposes whole words and then sorts them in registers.
-    b_bytes = tl.permute(tl.reshape(b_bytes, (WARPS, READ_ROWS, F.BLOCKS, WORDS, 4)), (0, 4, 3, 2, 1))
-    return tl.reshape(b_bytes, (WARPS, 4 * F.BLOCKS * WORDS, READ_ROWS))
-
-
-@triton.constexpr_function
-def _masking(mask: int) -> str:
-    return f"lop3.b32 $0, $1, {(mask & 128) * 0x01010101}, {mask * 0x01010101}, 0x28;"  # 0x28 is (a ^ b) & c
+        i_row, i_group = (i_four + ROW)[:, :, :, None], 4 * i_block[:, :, :, None] + tl.arange(0, 4)
+        p_bytes = p_rows + (i_row * F.BIT_NBYTES + i_group) * PLANE + i_word[:, :, :, None]
+        b_bytes = tl.load(p_bytes, mask=(i_row >= skipped) & (i_group < F.BIT_NBYTES), other=0)
+        return tl.sum(b_bytes.to(tl.int32) << 8 * tl.arange(0, 4), 3)
 
 
 @triton.jit
-def _field(b_bytes: tl.tensor, MASK: tl.constexpr) -> tl.tensor:
-    """The bytes' masked bits, less 128 if the top bit is among them."""
-    if takes_ptx():  # Triton 3.8 would mask the bytes one at a time, which nearly doubles a step.
-        return tl.inline_asm_elementwise(_masking(MASK), "=r,r", [b_bytes], tl.int8, is_pure=True, pack=4)
-    else:
-        return b_bytes & MASK if MASK < 128 else (b_bytes ^ -128) & (MASK - 256)
+def _load_columns(
+    p_rows: tl.tensor,
+    skipped: tl.tensor,
+    PLANE: tl.constexpr,
+    FIRST: tl.constexpr,
+    WARPS: tl.constexpr,
+    F: tl.constexpr,
+) -> tl.tensor:
+    """`[2 · warps · 32 threads, bytes, words]`, where each result holds the same byte of four rows."""
+    BYTES: tl.constexpr = max(F.BLOCKS // 2, 1)
+    b_rows: tl.tuple = ()
+    for row in tl.static_range(4):
+        b_rows += (_load_rows(p_rows, skipped, row, PLANE, FIRST, WARPS, F),)
+    i_byte = tl.arange(0, 32)[None, :, None] // 4 * BYTES
+    b_bytes: tl.tuple = ()
+    for byte in tl.static_range(0, BYTES, 2):
+        b_selector = 0x5140 + 0x1111 * (i_byte % 4 + byte) & 0x7777
+        b_upper, b_lower = pick_bytes(b_rows[0], b_rows[1], b_selector), pick_bytes(b_rows[2], b_rows[3], b_selector)
+        b_bytes += (pick_bytes(b_upper, b_lower, 0x5410), pick_bytes(b_upper, b_lower, 0x7632))
+    return tl.permute(tl.reshape(stack(b_bytes, BYTES), (64 * WARPS, min(PLANE, 4), BYTES)), (0, 2, 1))
 
 
 @triton.jit
-def _add_field(b_sums: tl.tensor, b_bytes: tl.tensor, b_limbs: tl.tensor, MASK: tl.constexpr) -> tl.tensor:
-    b_sums = tl.dot(_field(b_bytes, MASK), b_limbs, b_sums, out_dtype=tl.int32)
-    if MASK >= 128:  # The tensor cores take signed bytes, so 128 is put back as twice 64.
-        b_half = tl.full(b_bytes.shape, 64, tl.int8)
-        b_sums = tl.dot(b_half, b_limbs, tl.dot(b_half, b_limbs, b_sums, out_dtype=tl.int32), out_dtype=tl.int32)
-    return b_sums
+def _digits(b_words: tl.tensor, PLANE: tl.constexpr, FIRST: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    """`COUNT` fields of each byte, from `FIRST` on, in words of their own and at the top of their bytes."""
+    if COUNT > 1:
+        HALF: tl.constexpr = COUNT // 2
+        return concatenate(_digits(b_words, PLANE, FIRST, HALF), _digits(b_words, PLANE, FIRST + HALF, HALF))
+    else:
+        MASK: tl.constexpr = (256 - 2 ** (8 - PLANE)) * 0x01010101
+        b_moved = (b_words << 8 - PLANE * (FIRST + 1)).to(tl.uint32)
+        if takes_ptx():  # The compiler would mask the bytes one at a time. 0x28 is (a ^ b) & c.
+            return tl.inline_asm_elementwise(
+                "lop3.b32 $0, $1, 0x80808080, $2, 0x28;", "=r,r,r", [b_moved, MASK], tl.uint32, is_pure=True, pack=1
+            )
+        else:
+            return (b_moved ^ 0x80808080) & MASK
+
+
+@triton.jit
+def _to_entries(b_vector: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Round to two signed bytes, lower first. Each four entries then fill two words, one in each result."""
+    # The 128 makes the upper byte the nearest multiple of 256, and is taken from the lower byte by its top bit.
+    b_raised = (b_vector + (ROUNDER + 128)).to(tl.uint32, bitcast=True)
+    b_even, b_odd = tl.split(tl.reshape(b_raised, (b_vector.shape[0] // 4, 2, 2)))
+    return tl.split(settled(pick_bytes(b_even, b_odd, 0x5410) ^ 0x00800080))
+
+
+@triton.jit
+def _entries_at(b_words: tl.tuple, i_row: tl.tensor) -> tl.tensor:
+    """Each in the lower half of a word."""
+    b_first, b_second = tl.gather(b_words[0], i_row >> 2, 0), tl.gather(b_words[1], i_row >> 2, 0)
+    return pick_bytes(b_first, b_second, (i_row & 3) * 0x22 + 0x10)
+
+
+@triton.jit
+def _divided(b_entries: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Over 2⁴ or 2⁸, to the nearest whole number."""
+    if BITS == 8:
+        return b_entries >> 8 & 0xFF
+    else:  # Flipping its bytes' top bits gives an entry plus 0x8080, which is positive.
+        return (((b_entries ^ 0x8080) & 0xFFFF) + 0x78788 >> 4) ^ 0x8080
 
 
 @triton.jit
 def _add_rows(
     head: Head,
-    b_sums: tl.tuple,
-    b_whole: tl.tuple,
-    first: tl.tensor,
+    levels: Levels,
+    b_sums: tl.tensor,
+    b_entries: tl.tuple,
     end: tl.tensor,
     INDEX: tl.constexpr,
     F: tl.constexpr,
-) -> tl.tuple:
+) -> tl.tensor:
+    """Add the tile of a plane that ends at the position `end`."""
     PLANE: tl.constexpr = PLANES[INDEX]
-    WARPS: tl.constexpr = b_sums[0].shape[0]
-    rows = rows_at(head, first, tl.arange(0, WARPS * READ_ROWS), F)
-    b_weight = tl.where(before(rows, end), 1 << (rows.bits & (PLANE - 1)), 0)
-    b_both = tl.join(tl.gather(b_whole[0], rows.row, 0) * b_weight, tl.gather(b_whole[1], rows.row, 0) * b_weight)
-    b_limbs = tl.reshape(_bytes_of((b_both + 0x808080) ^ 0x808080), (WARPS, READ_ROWS, 8))  # each from −128 to 127
-    b_next: tl.tuple = ()
-    for word in tl.static_range(0, PLANE, 4):
-        b_bytes = _load_bytes(head.planes[INDEX] + first * (F.BIT_NBYTES * PLANE), end - first, PLANE, word, WARPS, F)
-        for field in tl.static_range(8 // PLANE):
-            b_next += (_add_field(b_sums[word // 4 + field], b_bytes, b_limbs, (2**PLANE - 1) << (PLANE * field)),)
-    return b_next
+    WARPS: tl.constexpr = b_sums.shape[0]
+    first = end - WARPS * READ_ROWS
+    i_offset, skipped = tl.arange(0, WARPS * READ_ROWS), levels.bounds[INDEX][0] - first
+    i_row = tl.load(head.rows + ORDER * F.K + first + i_offset, mask=i_offset >= skipped, other=0)
+    b_factors = [tl.where(i_offset >= skipped, _entries_at(b_x, i_row), 0) for b_x in b_entries]
+    if PLANE == 2 or (PLANE == 4 and F.WIDE):
+        m_second = i_offset < levels.bounds[INDEX - 1][1] - first  # the rows that are in the plane before too
+        b_factors = [tl.where(m_second, _divided(b_x, 2 * PLANE), b_x) for b_x in b_factors]
+    b_factors = stack(b_factors, b_sums.shape[2] // 2)
+
+    p_rows = head.planes[INDEX] + first * (F.BIT_NBYTES * PLANE)
+    b_words = _load_columns(p_rows, skipped, PLANE, 0, WARPS, F)
+    if PLANE == 8:
+        b_words = concatenate(b_words, _load_columns(p_rows, skipped, PLANE, 4, WARPS, F))
+    b_codes = tl.reshape(_bytes_of(_digits(b_words, PLANE, 0, 8 // PLANE)), (2, WARPS, 8, 4, b_sums.shape[1] // 8, 4))
+    b_codes = tl.permute(b_codes, (1, 4, 2, 3, 0, 5)) if _NEIGHBOURS == 8 else tl.permute(b_codes, (1, 4, 2, 0, 3, 5))
+    b_codes = tl.reshape(b_codes, (WARPS, b_sums.shape[1], READ_ROWS))
+    b_limbs = tl.reshape(settled(tl.join(b_factors, b_factors >> 8)).to(tl.int8), (WARPS, READ_ROWS, b_sums.shape[2]))
+    return tl.dot(b_codes, b_limbs, b_sums, out_dtype=tl.int32)
 
 
 @triton.jit
 def _add_plane(
-    head: Head, levels: Levels, b_sums: tl.tuple, b_whole: tl.tuple, INDEX: tl.constexpr, F: tl.constexpr
-) -> tl.tuple:
-    ROWS: tl.constexpr = b_sums[0].shape[0] * READ_ROWS
+    head: Head, levels: Levels, b_sums: tl.tensor, b_entries: tl.tuple, INDEX: tl.constexpr, F: tl.constexpr
+) -> tl.tensor:
+    ROWS: tl.constexpr = b_sums.shape[0] * READ_ROWS
     start, end = levels.bounds[INDEX]
     if F.K <= ROWS:  # With no loop, the loads of all the planes can be under way at once.
-        b_sums = _add_rows(head, b_sums, b_whole, start, end, INDEX, F)
+        b_sums = _add_rows(head, levels, b_sums, b_entries, end, INDEX, F)
     else:
-        for first in range(start, end, ROWS):
-            b_sums = _add_rows(head, b_sums, b_whole, first, end, INDEX, F)
+        for last in range(end, start, -ROWS):
+            b_sums = _add_rows(head, levels, b_sums, b_entries, last, INDEX, F)
     return b_sums
 
 
 @triton.jit
-def _halve(b_sums: tl.tensor, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    b_halves = tl.permute(tl.reshape(b_sums, (4 * b_sums.shape[0], 2, 2 * F.BLOCKS, 8)), (0, 2, 3, 1))
-    return tl.split(tl.reshape(b_halves, (b_sums.shape[0], 8 * F.BLOCKS, 8, 2)))
-
-
-@triton.jit
 def multiply_codes(
-    head: Head, levels: Levels, b_key: tl.tensor, b_query: tl.tensor, WARPS: tl.constexpr, F: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The levels' products with both vectors."""
-    # A wide row's spacing is left out of the largest entry, which makes room for the weight of its upper plane.
-    b_room = tl.maximum(levels.spacing, 1.0) if F.WIDE else levels.spacing
-    key_unit, query_unit = largest(b_key * b_room) * (1 / ROOM), largest(b_query * b_room) * (1 / ROOM)
-    b_key, b_query = b_key * levels.spacing, b_query * levels.spacing
-    b_whole = (b_key * inverse(key_unit)).to(tl.int32), (b_query * inverse(query_unit)).to(tl.int32)
+    head: Head, levels: Levels, b_scales: tl.tensor, b_vectors: tl.tuple, WARPS: tl.constexpr, F: tl.constexpr
+) -> tl.tuple:
+    """The products with each vector of the levels, times their rows' scales."""
+    N: tl.constexpr = padded(len(b_vectors))
+    BYTES: tl.constexpr = max(F.BLOCKS // 2, 1)
+    b_entries: tl.tuple = ()
+    scales: tl.tuple = ()
+    for index in tl.static_range(len(b_vectors)):
+        b_vector = b_vectors[index] * (b_scales * levels.unit)
+        unit = largest(b_vector) * (1 / ROOM)
+        b_entries += (_to_entries(b_vector * inverse(unit)),)
+        scales += ((unit, tl.sum(b_vector * levels.offset)),)
 
-    b_empty = tl.full((WARPS, F.BV // 2, 8), 0, tl.int32)
-    b_first, b_second = _add_plane(head, levels, (b_empty, b_empty), b_whole, 1, F)
-    b_first, b_second = _add_plane(head, levels, (b_first, b_second << PLANES[2]), b_whole, 2, F)
-    b_0, b_1 = _halve(b_first, F)
-    b_2, b_3 = _halve(b_second, F)
-    b_0, b_1, b_2, b_3 = _add_plane(head, levels, (b_0, b_1 << PLANES[3], b_2, b_3 << PLANES[3]), b_whole, 3, F)
-
-    b_all = tl.reshape(tl.join(tl.join(b_0, b_2), tl.join(b_1, b_3)), (WARPS, 4, 2, F.BLOCKS, 2, 4, 4))
-    b_all = tl.permute(b_all, (0, 3, 1, 6, 2, 4, 5))
-    i_field, i_limb = tl.arange(0, 4)[:, None, None, None], tl.arange(0, 4)
-    b_worth = ((127 + 8 * i_limb - 2 * i_field) << 23).to(tl.float32, bitcast=True)
-    b_reads = tl.reshape(tl.sum(b_all.to(tl.float32) * b_worth, 6), (WARPS, F.BV, 2))
-    b_key_read, b_query_read = tl.split(b_reads)
-    b_key_read, b_query_read = tl.sum(b_key_read, 0), tl.sum(b_query_read, 0)
-    key_zero, query_zero = tl.sum(b_whole[0] * levels.zero), tl.sum(b_whole[1] * levels.zero)
-    return (b_key_read - key_zero) * key_unit, (b_query_read - query_zero) * query_unit
+    b_sums = tl.full((WARPS, 64 * BYTES, 2 * N), 0, tl.int32)
+    for index in tl.static_range(1, PLANE_COUNT):
+        b_sums = _add_plane(head, levels, b_sums, b_entries, index, F)
+    b_lower, b_upper = tl.split(tl.reshape(b_sums, (WARPS, BYTES, 8, 8, N, 2)))
+    b_columns = tl.reshape(tl.permute(tl.sum(b_lower + 256 * b_upper, 0), (2, 0, 1, 3)), (64 * BYTES, N))
+    b_columns = unstack(take_rows(b_columns, tl.arange(0, F.BV)))
+    b_products: tl.tuple = ()
+    for index in tl.static_range(len(b_vectors)):
+        b_products += (b_columns[index].to(tl.float32) * scales[index][0] + scales[index][1],)
+    return b_products

@@ -1,4 +1,4 @@
-"""One token for one head: read the state against the key and the query, and work out the output and the update."""
+"""Some tokens for one head: read the state once for all their keys and queries, and work out each output and update."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ import triton.language as tl
 from ... import numerics
 from ..page import FIRST_CODED, Head, before, count_groups, pivot_rows, row_scales, rows_at
 from ..tiles import GROUP, ROUNDER, inverse, largest, load_floats, load_vector, rotate, within
-from ..window import Update, Window, read_window
+from ..window import add_updates, read_keys
 from .inputs import Given, decay_and_beta
 from .products import Levels, load_plane_levels, multiply_codes
 
@@ -24,25 +24,27 @@ class Scales(NamedTuple):
 
 
 class Begun(NamedTuple):
-    """A token that has yet to read the window.
+    """A token that has yet to read the state.
 
     Attributes:
-        key, query: Each times the token's decay.
-        key_read, query_read: Their products with the packed part.
+        readers: The key, if the rule erases, and the query.
         overlap: The product of the query and the written key.
     """
 
-    key: tl.tensor
-    query: tl.tensor
-    key_read: tl.tensor
-    query_read: tl.tensor
+    readers: tl.tuple
     written: tl.tensor
-    value: tl.tensor
-    gains: tl.tensor
     overlap: tl.tensor
     decay: tl.tensor
     beta: tl.tensor
-    skip: tl.tensor
+
+
+class Read(NamedTuple):
+    """Some tokens' readers, multiplied by the packed part, by each window's keys, and by the earlier tokens' keys."""
+
+    begun: tl.tuple
+    packed: tl.tuple
+    shares: tl.tuple
+    between: tl.tuple
 
 
 @triton.jit
@@ -56,86 +58,67 @@ def load_scales(head: Head, F: tl.constexpr) -> Scales:
 
 
 @triton.jit
-def _read_pivots(head: Head, b_key: tl.tensor, b_query: tl.tensor, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _add_pivots(head: Head, b_reads: tl.tuple, b_vectors: tl.tuple, F: tl.constexpr) -> tl.tuple:
     i_column, pivots = tl.arange(0, F.BV), tl.load(head.fields + FIRST_CODED)
-    b_key_read, b_query_read = tl.full((F.BV,), 0, tl.float32), tl.full((F.BV,), 0, tl.float32)
     for first in range(0, pivots, 8):
         rows = rows_at(head, first, tl.arange(0, 8), F)
         m_values = before(rows, pivots)[:, None] & (i_column < F.V)[None, :]
         b_values = load_floats(pivot_rows(head, rows, F)[:, None] + i_column[None, :], m_values)
-        b_key_read += tl.sum(tl.gather(b_key, rows.row, 0)[:, None] * b_values, 0)
-        b_query_read += tl.sum(tl.gather(b_query, rows.row, 0)[:, None] * b_values, 0)
-    return b_key_read, b_query_read
+        b_reads = _plus(b_reads, [tl.sum(tl.gather(b_x, rows.row, 0)[:, None] * b_values, 0) for b_x in b_vectors])
+    return b_reads
+
+
+@triton.jit
+def _plus(b_first: tl.tuple, b_second: tl.tuple) -> tl.tuple:
+    b_sums: tl.tuple = ()
+    for index in tl.static_range(len(b_first)):
+        b_sums += (b_first[index] + b_second[index],)
+    return b_sums
 
 
 @triton.jit
 def _read_packed(
-    head: Head, scales: Scales, b_key: tl.tensor, b_query: tl.tensor, WARPS: tl.constexpr, F: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
+    head: Head, scales: Scales, b_carried: tl.tensor, b_vectors: tl.tuple, WARPS: tl.constexpr, F: tl.constexpr
+) -> tl.tuple:
+    """The products with each vector of the packed part, whose decay so far is `b_carried`."""
     if F.GROUPED:
-        b_key_read, b_query_read = tl.full((F.BV,), 0, tl.float32), tl.full((F.BV,), 0, tl.float32)
-        for group in range(count_groups(head, F)):
+        b_reads, groups = [tl.full((F.BV,), 0, tl.float32) for _ in b_vectors], count_groups(head, F)
+        for group in range(groups):
             b_step = load_vector(row_scales(head, F) + group * F.K, F.K, F.BK)
-            b_by_key, b_by_query = multiply_codes(head, scales.levels, b_key * b_step, b_query * b_step, WARPS, F)
-            m_group = tl.arange(0, F.BV) >= group * GROUP
-            b_key_read, b_query_read = (
-                tl.where(m_group, b_by_key, b_key_read),
-                tl.where(m_group, b_by_query, b_query_read),
-            )
+            b_group = multiply_codes(head, scales.levels, b_carried * b_step, b_vectors, WARPS, F)
+            m_group = tl.minimum(tl.arange(0, F.BV) // GROUP, groups - 1) == group
+            b_reads = _plus(b_reads, [tl.where(m_group, b_x, 0.0) for b_x in b_group])
     else:
-        b_step = scales.rows
-        b_key_read, b_query_read = multiply_codes(head, scales.levels, b_key * b_step, b_query * b_step, WARPS, F)
-    b_key_read, b_query_read = b_key_read * scales.columns, b_query_read * scales.columns
-    if F.PIVOTS:
-        b_by_key, b_by_query = _read_pivots(head, b_key, b_query, F)
-        b_key_read, b_query_read = b_key_read + b_by_key, b_query_read + b_by_query
-    return b_key_read, b_query_read
+        b_reads = multiply_codes(head, scales.levels, b_carried * scales.rows, b_vectors, WARPS, F)
+    b_reads = [b_x * scales.columns for b_x in b_reads]
+    return _add_pivots(head, b_reads, [b_x * b_carried for b_x in b_vectors], F) if F.PIVOTS else b_reads
 
 
 @triton.jit
-def begin_token(
-    head: Head,
-    scales: Scales,
-    b_carried: tl.tensor,
-    given: Given,
-    WARPS: tl.constexpr,
-    F: tl.constexpr,
-    C: tl.constexpr,
-) -> Begun:
-    """Read the packed part, whose decay so far is `b_carried`."""
+def begin_token(given: Given, F: tl.constexpr, C: tl.constexpr) -> Begun:
     b_query, b_key, b_written = given.query, given.key, given.written
     if C.UNIT_KEYS and not C.BASIS:
         b_query *= tl.rsqrt(tl.sum(b_query * b_query) + NORM_EPS)
         b_key *= tl.rsqrt(tl.sum(b_key * b_key) + NORM_EPS)
         b_written = b_key
-    overlap = tl.sum(b_query * b_written)
-    if not F.ERASES:  # The key reads nothing. With the query in its place, the compiler drops the work for it.
-        b_key = b_query
     b_decay, beta = decay_and_beta(given, F, C)
-    b_key, b_query = b_key * b_decay, b_query * b_decay
-    b_key_read, b_query_read = _read_packed(head, scales, b_key * b_carried, b_query * b_carried, WARPS, F)
-    b_reads = b_key, b_query, b_key_read, b_query_read
-    return Begun(*b_reads, b_written, given.value, given.gains, overlap, b_decay, beta, given.skip)
+    return Begun((b_key, b_query) if F.ERASES else (b_query,), b_written, tl.sum(b_query * b_written), b_decay, beta)
 
 
 @triton.jit
-def finish_token(begun: Begun, window: Window, F: tl.constexpr) -> tuple[tl.tensor, Update]:
-    """The output, and the update as the page will take it."""
-    b_key_read, b_query_read = begun.key_read, begun.query_read
-    if F.MAX_PENDING > 0 or window.weights.shape[0] > 1:
-        b_by_key, b_by_query = read_window(window, begun.key, begun.query)
-        b_key_read, b_query_read = b_key_read + b_by_key, b_query_read + b_by_query
-    b_value = begun.value * begun.gains
+def _finish(given: Given, begun: Begun, b_reads: tl.tuple, F: tl.constexpr) -> tl.tuple:
+    """The output, and the update and its weight as the page will take them. `b_reads` are the readers' products."""
+    b_value = given.value * given.gains
     if F.ROTATED:
         b_value = rotate(b_value)
-    b_update = begun.beta * (b_value - b_key_read if F.ERASES else b_value)
-    b_output = (b_query_read + begun.overlap * b_update) * (F.K**-0.5 if F.SCALES_QUERY else 1.0)
+    b_update = begun.beta * (b_value - b_reads[0] if F.ERASES else b_value)
+    b_output = (b_reads[len(b_reads) - 1] + begun.overlap * b_update) * (F.K**-0.5 if F.SCALES_QUERY else 1.0)
     if F.ROTATED:
         b_output = rotate(b_output)
-    b_root = tl.rsqrt(begun.gains)  # Squaring this takes far fewer instructions than a division.
+    b_root = tl.rsqrt(given.gains)  # Squaring this takes far fewer instructions than a division.
     b_output *= b_root * b_root
     if F.TIME_STEP_GATES:
-        b_output += begun.skip * begun.value
+        b_output += given.skip * given.value
 
     weight = 1.0
     if F.MAX_PENDING > 0:
@@ -144,4 +127,60 @@ def finish_token(begun: Begun, window: Window, F: tl.constexpr) -> tuple[tl.tens
         b_update *= inverse(weight)
         if not F.HALF_UPDATES:
             b_update = (b_update + ROUNDER).to(tl.int32, bitcast=True).to(tl.int8)
-    return b_output, Update(begun.written, b_update, begun.decay, weight)
+    return b_output, b_update, weight
+
+
+@triton.jit
+def _overlaps_between(begun: tl.tuple) -> tl.tuple:
+    """For each reader, its products with the earlier tokens' keys, as those have decayed since."""
+    found: tl.tuple = ()
+    b_keys: tl.tuple = ()
+    for turn in tl.static_range(len(begun)):
+        b_keys = [b_key * begun[turn].decay for b_key in b_keys]
+        for side in tl.static_range(len(begun[turn].readers)):
+            found += ([tl.sum(b_key * begun[turn].readers[side]) for b_key in b_keys],)
+        b_keys += (begun[turn].written,)
+    return found
+
+
+@triton.jit
+def read_state(
+    head: Head, scales: Scales, windows: tl.tuple, begun: tl.tuple, WARPS: tl.constexpr, F: tl.constexpr
+) -> Read:
+    """Read the packed part and the windows' keys for some tokens. The page's is the last of the `windows`, and any
+    before it has the updates that have come since."""
+    b_decayed: tl.tuple = ()
+    b_decay = 1.0
+    for turn in tl.static_range(len(begun)):
+        b_decay *= begun[turn].decay
+        b_decayed += [b_x * b_decay for b_x in begun[turn].readers]
+    # What comes of the keys is far smaller than they are, so this order leaves the most registers for the codes.
+    between = _overlaps_between(begun)
+    b_shares: tl.tuple = ()
+    for index in tl.static_range(len(windows)):
+        if index > 0:
+            b_decayed = [b_x * windows[index - 1].decay for b_x in b_decayed]
+        b_shares += (read_keys(windows[index], b_decayed),)
+    b_reads = _read_packed(head, scales, windows[len(windows) - 1].decay, b_decayed, WARPS, F)
+    return Read(begun, b_reads, b_shares, between)
+
+
+@triton.jit
+def finish_tokens(read: Read, windows: tl.tuple, tokens: tl.tuple, F: tl.constexpr) -> tl.tuple:
+    """Each token's output, update and weight, with no flush between them."""
+    SIDES: tl.constexpr = 1 + F.ERASES
+    begun, b_reads, b_shares, between = read
+    for index in tl.static_range(len(windows) - (F.MAX_PENDING == 0)):
+        b_reads = add_updates(b_reads, windows[index], b_shares[index])
+
+    results: tl.tuple = ()
+    for turn in tl.static_range(len(tokens)):
+        b_own: tl.tuple = ()
+        for index in tl.static_range(SIDES * turn, SIDES * turn + SIDES):
+            b_read = b_reads[index]
+            for earlier in tl.static_range(turn):
+                _, b_update, weight = results[earlier]
+                b_read += between[index][earlier] * weight * b_update
+            b_own += (b_read,)
+        results += (_finish(tokens[turn], begun[turn], b_own, F),)
+    return results

@@ -26,10 +26,9 @@ from ..tiles import (
     largest,
     load_floats,
     load_vector,
-    pinned,
-    stacked,
     store_vector,
     sum_rows,
+    take_rows,
     to_blocks,
     to_half,
 )
@@ -94,15 +93,19 @@ def _column_profile(
     head: Head, source: Dense | Packed, kept: tl.tensor, stride: tl.tensor, F: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Over every `stride`-th row: each column's mean share of a row, and the mean size of a value."""
-    b_profile, b_size = tl.full((8, F.BLOCKS, GROUP), 0, tl.float32), tl.full((F.ROWS, 1, 1), 0, tl.float32)
+    APART: tl.constexpr = F.ROWS if F.BLOCKS == 2 else 8  # the rows that are in different threads
+    b_profile, b_size = tl.full((APART, F.BLOCKS, GROUP), 0, tl.float32), tl.full((F.ROWS, 1, 1), 0, tl.float32)
     for first in range(0, kept, F.ROWS * stride):
         rows = rows_at(head, first, tl.arange(0, F.ROWS) * stride, F)
         b_magnitude = tl.abs(load_tile(head, source, rows, F))
         b_mean = tl.where(before(rows, kept)[:, None, None], sum_rows(b_magnitude) * (source.unit / F.V), 0.0)
-        b_profile += tl.sum(stacked(b_magnitude * (inverse(b_mean) * source.unit)), 0)
+        b_shares = b_magnitude * (inverse(b_mean) * source.unit)
+        b_profile += tl.sum(tl.reshape(b_shares, (F.ROWS // APART, APART, F.BLOCKS, GROUP)), 0)
         b_size += b_mean
     count = tl.maximum(tl.cdiv(kept, stride), 1)
-    return pinned(tl.reshape(tl.sum(b_profile, 0), (F.BV,))) / count, tl.sum(tl.reshape(b_size, (F.ROWS,))) / count
+    # This gives each thread whole columns, which costs less than summing across threads.
+    b_columns = take_rows(tl.trans(tl.reshape(b_profile, (APART, F.BV))), tl.arange(0, F.BV))
+    return tl.sum(b_columns, 1) / count, tl.sum(tl.reshape(b_size, (F.ROWS,))) / count
 
 
 @triton.jit

@@ -10,12 +10,12 @@ import triton
 import triton.language as tl
 
 from ..page import PIVOT, SPACING, ZERO, Head, Record, Rows, before, count_groups, count_pending, pivot_rows, row_scales
-from ..planes import HALF_BASE, WIDE_BASE, byte_gain, load_codes
-from ..tiles import GROUP, concatenate, inverse, largest, load_floats, rotate, takes_ptx, to_blocks, within
+from ..planes import byte_gain, load_codes
+from ..tiles import GROUP, TRITON, concatenate, inverse, largest, load_floats, rotate, settled, to_blocks, within
 
 # Before 3.9, Triton lays out a product's operand that came from int8 for twice the depth that ours has, and so
 # misplaces the window's updates. triton-lang/triton pull request 11691 mended that.
-_MISPLACES_INT8 = tl.constexpr(tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9))
+_MISPLACES_INT8 = tl.constexpr(TRITON < (3, 9))
 
 
 class Dense(NamedTuple):
@@ -31,7 +31,7 @@ class Packed(NamedTuple):
     """A head in its page, after the update in `record` unless that is `()`. Its tiles come divided by `unit`.
 
     Attributes:
-        columns: The column scales, and in GDN the head's decay with them.
+        columns: The column scales times 2²⁹, and in GDN the head's decay with them.
         updates: With a window, FP16 `[2 BS, BV]`: each weighted update in two parts, with the columns in the order that
             leaves each thread a whole block of the product. Without one, the record's update.
     """
@@ -97,7 +97,7 @@ def load_weights(head: Head, record: Record, pending: tl.tensor, i_update: tl.te
 
 @triton.jit
 def load_updates(head: Head, record: Record, pending: tl.tensor, i_update: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    i_update, i_column = i_update[:, None], tl.max_contiguous(tl.arange(0, F.BV), 4)[None, :]
+    i_update, i_column = i_update[:, None], tl.max_contiguous(tl.arange(0, F.BV), min(F.BLOCKS, 4))[None, :]
     b_updates = load_floats(head.updates + i_update * F.V + i_column, (i_update < pending) & (i_column < F.V))
     if len(record) > 0:
         b_updates = tl.where(
@@ -142,16 +142,19 @@ def open_page(head: Head, record: Record, F: tl.constexpr, b_gain: tl.tensor = N
         unit = largest(b_weights) * (1.0 if b_gain is None else largest(b_gain)) * (1 / 256)
         unit = tl.maximum(unit, 1e-11 if F.KEEPS_LENGTH else 1e-20)
         b_exact *= (b_weights * inverse(unit))[:, None]
-        if _MISPLACES_INT8 and takes_ptx():  # An opaque copy hides where these numbers came from.
-            b_exact = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [b_exact], tl.float32, is_pure=False, pack=1)
+        if _MISPLACES_INT8:  # This hides where these numbers came from.
+            b_exact = settled(b_exact)
         b_leading = b_exact.to(tl.float16)
         b_parts = tl.join(b_leading, (b_exact - b_leading).to(tl.float16))
         b_parts = tl.permute(tl.reshape(b_parts, (F.BS, F.BLOCKS, GROUP // 2, 2, 2)), (4, 0, 2, 1, 3))
-        b_updates = tl.reshape(b_parts, (2 * F.BS, F.BV))
+        if F.BLOCKS == 2:
+            b_parts = tl.permute(tl.join(b_parts, b_parts), (0, 1, 2, 5, 3, 4))
+        b_updates = tl.reshape(b_parts, (2 * F.BS, b_parts.numel // (2 * F.BS)))
     elif len(record) > 0:
         b_updates = load_floats(record.update + i_column, i_column < F.V)
         b_updates = to_blocks(b_updates if b_gain is None else b_updates * b_gain, False)
-    return Packed(record, pending, to_blocks(b_columns * inverse(unit), b_gain is not None), b_updates, unit)
+    b_columns = to_blocks(b_columns * inverse(unit) * 2.0**29, b_gain is not None)
+    return Packed(record, pending, b_columns, b_updates, unit)
 
 
 @triton.jit
@@ -173,30 +176,33 @@ def stored_row_scale(head: Head, rows: Rows, F: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _window_tile(head: Head, source: Packed, rows: Rows, F: tl.constexpr) -> tl.tensor:
+    """The sum of the updates. The tensor cores give each of four threads some columns of two rows, and here those are
+    a block. With only two blocks, each comes twice, and a thread keeps one of its two rows."""
+    i_row = tl.reshape(tl.trans(tl.reshape(rows.row, (8, 2))), (F.ROWS,)) if F.BLOCKS == 2 else rows.row
+    b_keys = load_keys(head, source.record, source.pending, tl.arange(0, 2 * F.BS)[:, None] % F.BS, i_row[None, :], F)
+    b_sums = tl.dot(tl.trans(b_keys), source.updates)
+    if F.BLOCKS == 2:
+        b_even, b_odd = tl.split(tl.permute(tl.reshape(b_sums, (2, 8, GROUP // 2, 2, 2, 2)), (1, 3, 2, 4, 5, 0)))
+        b_sums = tl.where(tl.arange(0, 2)[None, :, None, None, None] == 0, b_even, b_odd)
+    b_sums = tl.permute(tl.reshape(b_sums, (F.ROWS, GROUP // 2, F.BLOCKS, 2)), (0, 2, 1, 3))
+    return tl.reshape(b_sums, (F.ROWS, F.BLOCKS, GROUP))
+
+
+@triton.jit
 def _packed_tile(head: Head, source: Packed, rows: Rows, F: tl.constexpr) -> tl.tensor:
     b_zero, b_spacing = levels_of(head, rows, F)
     b_step = tl.abs(stored_row_scale(head, rows, F)) * b_spacing * byte_gain(rows.bits, F, -1)[:, None, None]
-    b_codes, b_zero = (
-        load_codes(head, rows, F),
-        b_zero * byte_gain(rows.bits, F)[:, None, None] + (WIDE_BASE if F.WIDE else HALF_BASE),
-    )
-    if F.ROW_GATE or F.WIDE:
-        b_step *= carried_decay(head, source.record, rows, F) if F.ROW_GATE else 1.0
-        b_state = (b_codes - b_zero) * b_step * source.columns
-    else:  # With only the bits of an FP16 scale in the step, both products are exact.
-        b_state = (b_codes * b_step - b_zero * b_step) * source.columns
+    b_step *= carried_decay(head, source.record, rows, F) if F.ROW_GATE else 1.0
+    # No float is as large as 2¹³³, so the step makes up for most of that, and the columns for the rest.
+    b_offset = -b_zero * byte_gain(rows.bits, F)[:, None, None] * b_step * 2.0**-29
+    b_state = tl.fma(load_codes(head, rows, F), b_step * 2.0**104, b_offset) * source.columns
     if F.PIVOTS:
         m_pivot = (rows.bits == PIVOT)[:, None, None] & (columns(F) < F.V)
         b_pivots = load_floats(pivot_rows(head, rows, F)[:, None, None] + columns(F), m_pivot)
         b_state += b_pivots * carried_decay(head, source.record, rows, F)
     if F.MAX_PENDING > 0:
-        b_keys = load_keys(
-            head, source.record, source.pending, tl.arange(0, 2 * F.BS)[:, None] % F.BS, rows.row[None, :], F
-        )
-        b_state = tl.permute(tl.reshape(b_state, (F.ROWS, F.BLOCKS, GROUP // 2, 2)), (0, 2, 1, 3))
-        b_state = tl.dot(tl.trans(b_keys), source.updates, tl.reshape(b_state, (F.ROWS, F.BV)))
-        b_state = tl.permute(tl.reshape(b_state, (F.ROWS, GROUP // 2, F.BLOCKS, 2)), (0, 2, 1, 3))
-        b_state = tl.reshape(b_state, (F.ROWS, F.BLOCKS, GROUP))
+        b_state += _window_tile(head, source, rows, F)
     elif len(source.record) > 0:
         b_state += by_row(source.record.key, rows) * source.updates
     return b_state
