@@ -6,6 +6,7 @@ head of a plan. Both sides of a branch count.
 """
 
 import argparse
+import collections
 import itertools
 import json
 import math
@@ -40,11 +41,12 @@ from .machine_code import Block, blocks_of
 
 REAL = {**SHAPES, "olmo-hybrid": StateShape("olmo_hybrid", (0,), Geometry("gdn", 30, 30, 96, 192))}
 LARGE_BATCH = 1024
+DRAFTED = (4, 8)  # tokens a request, the one before its drafts included
 EDGES = {"odd": Geometry("kda", 2, 2, 12, 20), "largest": Geometry("kda", 2, 2, 256, 256)}
 
 
 def compile_operations(architecture: str, layout: Layout, dtype: torch.dtype, everything: bool) -> dict[str, Any]:
-    """Each launch of an engine's calls, by name. `everything` adds those of a small batch, and of three drafts."""
+    """Each launch of an engine's calls, by name. `everything` adds those of a small batch, and of drafts."""
     geometry, nbytes = layout.spec.geometry, -(-layout.spec.page_nbytes // 16) * 16
     launches: dict[str, Any] = {}
     for prefix, batch in {"": LARGE_BATCH, **({"few: ": 2} if everything else {})}.items():
@@ -55,13 +57,15 @@ def compile_operations(architecture: str, layout: Layout, dtype: torch.dtype, ev
         with only_compiling(architecture) as report:
             backlog = Backlog(format_for(pool), batch, state.device)
             backlog.step(reading := backend.prepare(pool, token, True, output, gates))
-            if everything:
-                draft(reading, 4, nbytes)
+            for tokens in DRAFTED * everything:
+                draft(reading, tokens, nbytes)
             if not prefix:
                 backlog.commit(1) if everything else backlog.flush()
                 backend.pack(pool, state)
                 backend.unpack(pool, state)
         names = [launch.kernel.name.removesuffix("_kernel") for launch in report.launches]
+        lengths = iter(DRAFTED)
+        names = [f"draft {next(lengths)}" if name == "draft" else name for name in names]
         names = [*names[:-2], "pack", "unpack"] if not prefix else [prefix + name for name in names]
         launches |= dict(zip(names, report.launches, strict=True))
     return launches
@@ -96,7 +100,9 @@ def trips(layouts: Sequence[Layout], rows: int, flushing: bool) -> dict[tuple[st
     tiles = {
         ("_read_packed", 0): torch.cat([layout.heads[:, GROUPS] for layout in layouts]),
         **{("_add_plane", i): (bits & s > 0).sum(1) / READ_ROWS.value for i, s in enumerate(CODE_PLANES)},
-        ("_read_pivots", 0): pivots / 8,
+        ("_add_pivots", 0): pivots / 8,
+        ("_clear_outputs", 0): torch.zeros(()),  # Only a request with no page goes round this one.
+        ("load_drafts", 0): torch.tensor(4),
         ("_column_profile", 0): (kept / (kept / SAMPLE_ROWS).ceil().clamp(min=1) if flushing else kept) / rows,
         ("_round_rows", 0): kept / rows,
         ("_paper_columns", 0): coded / rows,
@@ -111,7 +117,10 @@ def executed(blocks: Sequence[Block], name: str, launch: Any, layouts: Sequence[
     """A launch's instructions over all its threads, for each value of the batch's states."""
     spec, once = layouts[0].spec, torch.ones(())
     counts = trips(layouts, format_of(spec, True, name == "pack").ROWS, name == "flush")
-    runs = (math.prod((counts[loop] for loop in block.loops), start=once).mean() for block in blocks)
+    loops = collections.Counter(name for name, _ in counts)  # Each round of drafts has the same ones again.
+    runs = (
+        math.prod((counts[name, nth % loops[name]] for name, nth in block.loops), start=once).mean() for block in blocks
+    )
     instructions = sum(len(block.instructions) * float(times) for block, times in zip(blocks, runs, strict=True))
     return instructions * 32 * len(launch.issued) / LARGE_BATCH / spec.geometry.values
 
@@ -121,7 +130,7 @@ def code_load_bits(blocks: Sequence[Block]) -> list[int]:
         each.opcode
         for block in blocks
         for each in block.instructions
-        if {"load_words", "_load_bytes"} & {*each.functions}
+        if {"load_words", "_load_rows"} & {*each.functions}
     )
     return sorted({int(next(iter(re.findall(r"\d+", opcode)), 32)) for opcode in loads if opcode.startswith("LDG")})
 
@@ -159,6 +168,7 @@ def report(
     result: dict[str, Any] = {"target": architecture, "geometry": name, "method": method, "window": layout.spec.window}
     if not architecture.startswith("gfx"):
         shares = {"basis": 1, "step": 1, "flush": 1 / layout.spec.window, "pack": 0, "unpack": 0}
+        shares |= {f"draft {tokens}": 0 for tokens in DRAFTED}
         counted = [operation for operation in shares if operation in launches]
         for operation in counted:
             operations[operation].update(instruction_counts(operation, launches[operation], layouts))
@@ -170,7 +180,12 @@ def report(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--architectures", nargs="+", default=["80", "90"], help="such as 90 for sm_90, or gfx90a")
-    parser.add_argument("--geometries", nargs="+", choices=[*REAL, *EDGES], default=["qwen3.8-27b", "kimi-linear-48b"])
+    parser.add_argument(
+        "--geometries",
+        nargs="+",
+        choices=[*REAL, *EDGES],
+        default=["qwen3.8-27b", "kimi-linear-48b", "nemotron-3-nano"],
+    )
     parser.add_argument("--methods", nargs="+", choices=kernels.METHODS, default=kernels.METHODS)
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--bits", type=float, default=6, help="at 8, the plans have rows of 12 bits")

@@ -51,9 +51,10 @@ def test_the_smallest_and_largest_heads_compile_with_every_width():
 
 @pytest.mark.full
 def test_published_geometries_spill_nothing_and_keep_to_their_instructions():
-    cases = compile_cases(["90"], REAL, ["readout"], "--all")
-    assert 3 < cases[0]["instructions_a_value"] <= 10  # with the change of basis
-    assert 3 < cases[1]["instructions_a_value"] <= 13
+    cases = compile_cases(["90"], [*REAL, "nemotron-3-nano"], ["readout"], "--all")
+    for case, plain, drafted in zip(cases, (8, 11, 10), (11, 13, 14), strict=True):
+        assert 3 < case["instructions_a_value"] <= plain  # with the change of basis
+        assert 3 < case["operations"]["draft 4"]["instructions_a_value"] <= drafted
     cases += compile_cases(["90"], REAL, ["paper"]) + compile_cases(["90"], ["olmo-hybrid"])
     assert not any(each["spilled_bytes"] for case in cases for each in kernels_of(case))
 
