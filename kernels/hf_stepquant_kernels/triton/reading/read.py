@@ -153,7 +153,8 @@ def read_state(
     b_decay = 1.0
     for turn in tl.static_range(len(begun)):
         b_decay *= begun[turn].decay
-        b_decayed += [b_x * b_decay for b_x in begun[turn].readers]
+        for side in tl.static_range(len(begun[turn].readers)):
+            b_decayed += (begun[turn].readers[side] * b_decay,)
     # What comes of the keys is far smaller than they are, so this order leaves the most registers for the codes.
     between = _overlaps_between(begun)
     b_shares: tl.tuple = ()
