@@ -46,9 +46,10 @@ def test_pool_calls_on_the_cpu_with_full_size_heads_that_share_keys(check):
 
 
 @pytest.mark.parametrize("check", [check_pool, check_drafts])
-@pytest.mark.parametrize(("key_heads", "threads"), [(1, 1), (2, 1), (2, 3)])
+@pytest.mark.parametrize(("key_heads", "threads"), [(1, 1), (2, 1), (2, 3), (1, 8)])
 def test_pool_calls_on_the_cpu_with_a_basis(check, key_heads, threads, request):
-    """A thread keeps changed keys from one request to the next. Three threads split a key head's requests."""
+    """A thread keeps changed keys from one request to the next. Three threads split a key head's requests, and
+    eight split the heads that share one key."""
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(threads)
     geometry = Geometry("gdn", 4, key_heads, 128, 128)

@@ -1,6 +1,7 @@
 """The CPU backend: Numba kernels that work on one head at a time, inside a core's cache."""
 
 import functools
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -8,8 +9,10 @@ from torch import Tensor
 from ..calls import Pool, Token, named
 from .runtime.driver import count_threads, launch
 from .runtime.job import (
+    CLEARING,
     COMMIT,
     DECODE,
+    EVERY_TURN,
     NO_OPERANDS,
     PACK,
     PREFILL,
@@ -44,15 +47,24 @@ def _run(
     slots, starts, accepted = [x if x is None else x.long() for x in (requests.slots, requests.starts, accepted)]
     # Heads that share a key can go to different threads only if none of them writes that key twice.
     is_one_step = tokens == pool.size and starts is None and requests.fresh is None
+    heads = pool.size * spec.geometry.value_heads
     span = spec.sharers if operation in (DECODE, COMMIT) and not is_one_step else 1
-    threads = count_threads(pool.size * spec.geometry.value_heads // span)
+    turns: Iterable[int] = (EVERY_TURN,)
+    if count_threads(heads // span) < count_threads(heads):  # as in Mamba2, where all heads can share one key
+        longest = pool.share(tokens) if starts is None else int(starts.clamp(0, tokens).diff().max())
+        span, turns = 1, range(CLEARING, longest)
+    threads = count_threads(heads // span)
     tables = tuple(map(address, layout[1:]))
     pages = pool.pages.data_ptr(), pool.pages.stride(0), pool.pages.shape[0]
     vectors = address(slots), address(starts), address(requests.fresh)
     batch = pool.size, tokens, *vectors, requests.padding, address(accepted)
     task = operation, threads, work_memory(threads).data_ptr(), span, normalize, address(state), address(records)
     offsets = spec.window_offsets, spec.record_offsets
-    launch(run_shares, named(Job, (sizes_of(spec), *offsets, tables, pages, batch, named(Task, task), operands)))
+    for turn in turns:
+        launch(
+            run_shares,
+            named(Job, (sizes_of(spec), *offsets, tables, pages, batch, named(Task, (*task, turn)), operands)),
+        )
 
 
 def _run_tokens(

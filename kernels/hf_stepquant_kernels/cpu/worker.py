@@ -7,7 +7,7 @@ from .reading.inputs import finish_token, load_token
 from .reading.read import read_state
 from .rounding.fit import fit
 from .rounding.source import rebuild
-from .runtime.job import COMMIT, DECODE, PACK, PREFILL, UNPACK, VERIFY, Batch, Job
+from .runtime.job import CLEARING, COMMIT, DECODE, EVERY_TURN, PACK, PREFILL, UNPACK, VERIFY, Batch, Job
 from .runtime.work import WORK_FLOATS, Work, fill, row, work_at
 from .simd.memory import FP32, read, write
 from .simd.vectors import address_of, bytes_at, compiled, inlined, longs_at, merged
@@ -86,6 +86,9 @@ def _step_group(job: Job, work: Work, page: int, after: Head, request: int, firs
     """Decode or commit, for `span` heads. Heads that share pending keys must all take one token before any takes the
     next."""
     first, end = _tokens_of(job.batch, request)
+    if job.task.turn != EVERY_TURN:
+        fresh = fresh and job.task.turn == CLEARING
+        first, end = first + max(job.task.turn, 0), min(first + job.task.turn + 1, end)
     for index in range(first_head, first_head + job.task.span if fresh else first_head):
         clear(job.sizes, locate(job, page, index))
     for token in range(first, end):

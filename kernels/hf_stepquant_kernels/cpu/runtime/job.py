@@ -13,6 +13,7 @@ from ..simd.memory import DTYPES, Operand
 from ..simd.views import integers_view, viewer
 
 PACK, UNPACK, PREFILL, DECODE, VERIFY, COMMIT = range(6)
+EVERY_TURN, CLEARING = -2, -1
 
 
 class Sizes(NamedTuple):
@@ -72,7 +73,10 @@ class Operands(NamedTuple):
 
 
 class Task(NamedTuple):
-    """`span` heads make one item of work, and `threads` share the items. `memory` is their work buffers."""
+    """`span` heads make one item of work, and `threads` share the items. `memory` is their work buffers.
+
+    A decode or commit can go a `turn` at a time: `CLEARING` for fresh pages, and then each request's tokens by number.
+    """
 
     operation: int
     threads: int
@@ -81,6 +85,7 @@ class Task(NamedTuple):
     normalize: int = 0
     state: int = 0
     records: int = 0
+    turn: int = EVERY_TURN
 
 
 class Job(NamedTuple):
