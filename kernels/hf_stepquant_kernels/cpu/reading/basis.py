@@ -6,30 +6,15 @@ matrices at hand, and keeps the results in `work.changed`.
 
 import math
 
-from llvmlite import ir
-from numba import float32, types
+from numba import float32
 
 from ...numerics import NORM_EPS
-from ..runtime.job import Job
-from ..runtime.work import CHANGED_TOKENS, Work, dot, fill, row, scale
+from ..runtime.job import Job, Sizes
+from ..runtime.work import CHANGED_TOKENS, Work, dot, fill, row, rows_from, scale
+from ..simd.matrices import ROWS_AT_ONCE, multiply_rows
 from ..simd.memory import FP32, Operand, load_as, read_operand
-from ..simd.target import x86_short_lanes
-from ..simd.vectors import (
-    I64,
-    LANES,
-    Pointer,
-    Vector,
-    address_of,
-    compiled,
-    inlined,
-    longs_at,
-    prefetch,
-    primitive,
-    splat,
-    store,
-)
+from ..simd.vectors import LANES, Pointer, address_of, compiled, inlined, load, longs_at, store
 
-_AT_ONCE = 3
 # The integers of `work.held`: a key head, and a run of tokens.
 _HEAD, _FIRST, _COUNT = range(3)
 
@@ -51,37 +36,26 @@ def _load_both(job: Job, query: Pointer, key: Pointer, token: int, index: int) -
     _load(job, key, job.operands.key, token, index, float32(1))
 
 
-@primitive(types.int64, types.int64)
-def _columns_at_once(builder: ir.IRBuilder, key_dim: ir.Value) -> ir.Value:
-    """How many columns `_multiply` takes in a pass. Its sums should fill 12 registers, to keep the multipliers busy:
-    that is 64 columns with AVX-512, and else 32."""
-    whole = builder.icmp_signed("==", builder.srem(key_dim, I64(2 * LANES)), I64(0))
-    return builder.select(whole, I64(2 * LANES if x86_short_lanes() == 32 else LANES), I64(LANES))
-
-
-@inlined
-def _add(sums: tuple[Vector, ...], sources: Pointer, i: int, values: Vector) -> tuple[Vector, ...]:
-    return sums[0] + sources[i] * values, sums[1] + row(sources, 1)[i] * values, sums[2] + row(sources, 2)[i] * values
-
-
-@inlined
-def _multiply(targets: Pointer, sources: Pointer, matrix: int, key_dim: int, ahead: int) -> None:
-    """Multiply three rows by a matrix, while fetching the one at `ahead` unless that is 0."""
-    width = _columns_at_once(key_dim)
-    for column in range(0, key_dim, width):
-        count = key_dim - column if key_dim % LANES else LANES
-        left = right = splat(0), splat(0), splat(0)
+@compiled
+def _multiply(sizes: Sizes, targets: Pointer, sources: Pointer, count: int, matrix: int, ahead: int) -> None:
+    """Multiply some rows by a matrix, while fetching the one at `ahead`."""
+    key_dim = sizes.key_dim
+    for place in range(0 if key_dim % LANES else count, count):
+        fill(row(targets, place), key_dim, 0.0)
         for i in range(key_dim):
-            address = matrix + 4 * (i * key_dim + column)
-            left = _add(left, sources, i, load_as(address, FP32, count))
-            if width > LANES:
-                right = _add(right, sources, i, load_as(address + 4 * LANES, FP32, LANES))
-            for offset in range(0, 4 * width if ahead else 0, 64):
-                prefetch(ahead + 4 * (column * key_dim + i * width) + offset)
-        for place in range(_AT_ONCE):
-            store(row(targets, place), column, left[place])
-            if width > LANES:
-                store(row(targets, place), column + LANES, right[place])
+            for column in range(0, key_dim, LANES):
+                values = load_as(matrix + 4 * (i * key_dim + column), FP32, key_dim - column)
+                store(row(targets, place), column, load(row(targets, place), column) + row(sources, place)[i] * values)
+    for place in range(0, 0 if key_dim % LANES else count, ROWS_AT_ONCE):
+        fetched = ahead, 64 * (place + ROWS_AT_ONCE >= count)
+        multiply_rows(
+            rows_from(row(targets, place)),
+            rows_from(row(sources, place)),
+            (matrix, 4 * key_dim),
+            key_dim,
+            key_dim,
+            fetched,
+        )
 
 
 @inlined
@@ -96,17 +70,15 @@ def _change(job: Job, work: Work, first: int, head: int) -> None:
     key_dim, queries, keys = sizes.key_dim, work.given, row(work.given, count)
     for place in range(count):
         _load_both(job, row(queries, place), row(keys, place), first + place, head * sizes.sharers)
-    for place in range(count, count + _AT_ONCE - 1):  # What an earlier call left there could be denormal, and so slow.
+    for place in range(
+        count, count + ROWS_AT_ONCE - 1
+    ):  # What an earlier call left there could be denormal, and so slow.
         fill(row(keys, place), key_dim, 0.0)
     nbytes = 4 * key_dim * key_dim
     writing = job.tables.basis + head * nbytes
     reading = writing + sizes.value_heads // sizes.sharers * nbytes
-    for place in range(0, 2 * count if sizes.erases else count, _AT_ONCE):
-        ahead = writing if place == 0 and head != held[_HEAD] else 0
-        _multiply(row(work.changed, place), row(queries, place), reading, key_dim, ahead)
-    for place in range(0, count, _AT_ONCE):
-        ahead = reading + nbytes if place == 0 and head != held[_HEAD] else 0
-        _multiply(row(work.changed, 2 * count + place), row(keys, place), writing, key_dim, ahead)
+    _multiply(sizes, work.changed, queries, 2 * count if sizes.erases else count, reading, writing)
+    _multiply(sizes, row(work.changed, 2 * count), keys, count, writing, reading + nbytes)
     held[_HEAD], held[_FIRST], held[_COUNT] = head, first, count
 
 

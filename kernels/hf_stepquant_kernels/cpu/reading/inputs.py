@@ -21,6 +21,11 @@ def load_token(job: Job, work: Work, token: int, index: int) -> float:
     operands, key_dim, query = job.operands, job.sizes.key_dim, row(work.readers, 1)
     for offset in range(0, 4 * job.sizes.value_dim, 64):
         prefetch(address_in(operands.value, token, index) + offset)
+        prefetch(address_in(operands.output, token, index) + offset)
+    for offset in range(0, 0 if job.tables.basis else 4 * key_dim, 64):  # The following head is most often next.
+        prefetch(address_in(operands.query, token, index + 1) + offset)
+        prefetch(address_in(operands.key, token, index + 1) + offset)
+        prefetch(address_in(operands.log_decay, token, index + 1) + offset)
     load_keys(job, work, token, index)
     if job.sizes.row_gate:
         read_operand(work.decay, operands.log_decay, token, index, key_dim)

@@ -41,6 +41,7 @@ from ..simd.vectors import (
     splat,
     store,
     total,
+    totals,
 )
 from .products import FACTOR_ROOM, add_products, in_column_order, paired, store_factors
 
@@ -61,7 +62,8 @@ def _set_factors(sizes: Sizes, head: Head, work: Work, group: int) -> tuple[floa
     for start in range(0, key_dim, LANES):
         levels = powers_of_two(load_as(head.rows + 4 * (BITS * key_dim + start), FP32, key_dim - start))
         step = load(row(work.row_scale, group), start) * load_as(spacings + 4 * start, FP32, key_dim - start) * levels
-        key, query = step * load(work.readers, start), step * load(row(work.readers, 1), start)
+        query = step * load(row(work.readers, 1), start)
+        key = step * load(work.readers, start) if sizes.erases else splat(0)
         store(by_key, start, key)
         store(by_query, start, query)
         store(zero, start, load_as(zeros + 4 * start, FP32, key_dim - start) * reciprocal_of_power(levels))
@@ -70,7 +72,8 @@ def _set_factors(sizes: Sizes, head: Head, work: Work, group: int) -> tuple[floa
     key_gain, query_gain = scalar_inverse(key_unit), scalar_inverse(query_unit)
     key_offset, query_offset = splat(0), splat(0)
     for start in range(0, key_dim, LANES):
-        key, query = nearest(load(by_key, start) * key_gain), nearest(load(by_query, start) * query_gain)
+        query = nearest(load(by_query, start) * query_gain)
+        key = nearest(load(by_key, start) * key_gain) if sizes.erases else splat(0)
         store(both, start, paired(key, query))
         key_offset += key * load(zero, start)
         query_offset += query * load(zero, start)
@@ -122,21 +125,22 @@ def _read_codes(sizes: Sizes, head: Head, following: Head, work: Work) -> None:
 
 
 @inlined
-def _add_updates(dtype: int, nbytes: int, head: Head, work: Work, pending: int, value_dim: int) -> None:
-    by_key, by_query = work.factors, row(work.factors, 1)
+def _add_updates(dtype: int, nbytes: int, head: Head, work: Work, pending: int, sizes: Sizes) -> None:
+    by_key, by_query, value_dim = work.factors, row(work.factors, 1), sizes.value_dim
     for column in range(0, value_dim, LANES):
         key_sum, query_sum = load(work.reads, column), load(row(work.reads, 1), column)
         for nth in range(pending):
             update = load_as(head.updates + nbytes * (nth * value_dim + column), dtype, value_dim - column)
             key_sum += by_key[nth] * update
             query_sum += by_query[nth] * update
-        store(work.reads, column, key_sum)
+        if sizes.erases:
+            store(work.reads, column, key_sum)
         store(row(work.reads, 1), column, query_sum)
 
 
 @inlined
 def _read_window(sizes: Sizes, head: Head, following: Head, work: Work) -> None:
-    key_dim, value_dim, pending = sizes.key_dim, sizes.value_dim, count_pending(sizes, head)
+    key_dim, pending = sizes.key_dim, count_pending(sizes, head)
     by_key, by_query, weight = work.factors, row(work.factors, 1), floats_at(head.weight)
     used = min(pending + 1, sizes.max_pending)  # The next head's window is as full as this one.
     for offset in range(0, used * update_pitch(sizes), 64):
@@ -151,11 +155,12 @@ def _read_window(sizes: Sizes, head: Head, following: Head, work: Work) -> None:
             key = load_as(head.keys + 2 * (nth * key_dim + start), FP16, key_dim - start)
             key_overlap = add_folded(key_overlap, key, load(work.readers, start))
             query_overlap = add_folded(query_overlap, key, load(row(work.readers, 1), start))
-        by_key[nth], by_query[nth] = weight[nth] * total(key_overlap), weight[nth] * total(query_overlap)
+        key_total, query_total = totals(key_overlap if sizes.erases else query_overlap, query_overlap)
+        by_key[nth], by_query[nth] = weight[nth] * key_total, weight[nth] * query_total
     if sizes.update_nbytes == 1:
-        _add_updates(INT8, 1, head, work, pending, value_dim)
+        _add_updates(INT8, 1, head, work, pending, sizes)
     else:
-        _add_updates(FP16, 2, head, work, pending, value_dim)
+        _add_updates(FP16, 2, head, work, pending, sizes)
 
 
 @compiled

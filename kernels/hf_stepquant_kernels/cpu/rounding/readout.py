@@ -38,6 +38,7 @@ from ..simd.vectors import (
     splat,
     store,
     total,
+    totals,
 )
 from .source import rebuild_row, set_factors
 
@@ -117,34 +118,68 @@ def _fit_columns(how: Pass, kept: int, energy: float, work: Work) -> None:
 
 
 @inlined
-def _round_row(width: int, clamp: bool, how: Pass, position: int, values: Pointer, gain: float, work: Work) -> None:
-    """Store a row's codes, and in `work.factors` the two sums that give its scale."""
-    base, half, overlap, norm = code_base(width), float32(1 << (width - 1)), splat(-0.0), splat(-0.0)
-    for column in range(0, how.sizes.value_dim, LANES):
-        x = load(values, column)
-        raised = x * gain + (base + half)
-        if clamp:
-            raised = minimum(maximum(raised, base), base + half + half - float32(1))
-        place = position * padded_bit_nbytes(how.sizes) + (column >> 3)
-        level = store_codes(how.origins, place, width, raised) - (base + half - float32(0.5))
-        squares = load(row(work.spare, _SQUARES), column)
-        weighted = level * squares
-        if how.sizes.keeps_length:
-            overlap = add_folded(overlap, x * gain * squares, x * gain)
-        else:
-            overlap = add_folded(overlap, weighted, x)
-        norm = add_folded(norm, weighted, level)
-    i = how.order[position]
-    work.factors[i], row(work.factors, 1)[i] = total(overlap), total(norm)
+def _round_rows(width: int, clamp: bool, how: Pass, start: int, end: int, work: Work) -> None:
+    """Store a batch's codes, and put its levels after it."""
+    base, half = code_base(width), float32(1 << (width - 1))
+    for position in range(start, end):
+        gain, values = row(work.spare, _GAINS)[position], row(work.batch, position - start)
+        for column in range(0, how.sizes.value_dim, LANES):
+            raised = load(values, column) * gain + (base + half)
+            if clamp:
+                raised = minimum(maximum(raised, base), base + half + half - float32(1))
+            place = position * padded_bit_nbytes(how.sizes) + (column >> 3)
+            level = store_codes(how.origins, place, width, raised) - (base + half - float32(0.5))
+            store(row(values, BATCH), column, level)
+
+
+@inlined
+def _sum_rows(keeps_length: bool, how: Pass, start: int, end: int, work: Work) -> None:
+    for position in range(start, end):
+        gain, values = row(work.spare, _GAINS)[position], row(work.batch, position - start)
+        overlap, norm = splat(-0.0), splat(-0.0)
+        for column in range(0, how.sizes.value_dim, LANES):
+            x, level, squares = (
+                load(values, column),
+                load(row(values, BATCH), column),
+                load(row(work.spare, _SQUARES), column),
+            )
+            if keeps_length:  # The gain keeps the squares finite.
+                overlap = add_folded(overlap, x * gain * squares, x * gain)
+            else:
+                overlap = add_folded(overlap, level * squares, x)
+            norm = add_folded(norm, level * squares, level)
+        i = how.order[position]
+        work.factors[i], row(work.factors, 1)[i] = totals(overlap, norm)
+
+
+@compiled
+def _sum_batch(how: Pass, start: int, end: int, work: Work) -> None:
+    """Put in `work.factors` the two sums that give each row's scale."""
+    if how.sizes.keeps_length:
+        _sum_rows(True, how, start, end, work)
+    else:
+        _sum_rows(False, how, start, end, work)
+
+
+@inlined
+def _set_gains(how: Pass, start: int, end: int, spacing: float, reach: float, work: Work) -> None:
+    """From the rows' peaks, which the gains replace. In a loop of their own, no row waits for another's division."""
+    gains = row(work.spare, _GAINS)
+    for position in range(start, end):
+        i, factor = how.order[position], work.row_factor[how.order[position]]
+        is_kept = how.quiet and row(work.spare, _MARGIN)[i] > 0
+        step = work.row_scale[i] if is_kept else factor * gains[position] / reach
+        gains[position], work.row_scale[i] = factor * scalar_inverse(step * spacing), step
 
 
 @for_each_width
 @inlined
-def _round_run(width: int, how: Pass, first: int, end: int, spacing: float, reach: float, work: Work) -> None:
-    gains, stride = row(work.spare, _GAINS), how.stride
-    sampled = (first + stride - 1) // stride * stride if stride else end
-    for start in range(first, end, BATCH):
-        for position in range(start, min(start + BATCH, end)):
+def _round_run(width: int, how: Pass, first: int, last: int, spacing: float, reach: float, work: Work) -> None:
+    peaks, stride = row(work.spare, _GAINS), how.stride
+    sampled = (first + stride - 1) // stride * stride if stride else last
+    for start in range(first, last, BATCH):
+        end = min(start + BATCH, last)
+        for position in range(start, end):
             i, values = how.order[position], row(work.batch, position - start)
             if position == sampled:
                 sampled, peak = sampled + stride, splat(0)
@@ -156,18 +191,14 @@ def _round_run(width: int, how: Pass, first: int, end: int, spacing: float, reac
                 peak = rebuild_row(
                     width, Planes(how.origins, padded_bit_nbytes(how.sizes)), position, i, how.updates, work, values
                 )
-            factor = work.row_factor[i]
-            step = (
-                work.row_scale[i] if how.quiet and row(work.spare, _MARGIN)[i] > 0 else factor * largest(peak) / reach
-            )
-            gains[position], work.row_scale[i] = factor * scalar_inverse(step * spacing), step
+            peaks[position] = largest(peak)
+        _set_gains(how, start, end, spacing, reach, work)
         # Unless the fit clips, or keeps an old step, no value passes the top level.
         if how.quiet or reach > spacing * (1 << (width - 1)):
-            for position in range(start, min(start + BATCH, end)):
-                _round_row(width, True, how, position, row(work.batch, position - start), gains[position], work)
+            _round_rows(width, True, how, start, end, work)
         else:
-            for position in range(start, min(start + BATCH, end)):
-                _round_row(width, False, how, position, row(work.batch, position - start), gains[position], work)
+            _round_rows(width, False, how, start, end, work)
+        _sum_batch(how, start, end, work)
 
 
 @compiled

@@ -100,15 +100,15 @@ def rebuild_row(width: int, planes: Planes, position: int, i: int, updates: int,
     offset, peak, keys = code_gain() * float32(((1 << width) - 1) / 2), splat(0), shifted(work.keys, i)
     for group in range(0, planes.bit_nbytes, 8):
         column, place = 8 * group, position * planes.bit_nbytes + group
-        left = (load_codes(planes.origins, place, width) - offset) * load(work.column_factor, column)
-        right = (load_codes(planes.origins, place + 4, width) - offset) * load(work.column_factor, column + LANES)
-        sums = left, right
+        sums = splat(-0.0), splat(-0.0)
         for nth in range(0, updates - 3, 4):
             for step in range(4):
                 sums = _add_update(sums, keys, nth + step, column, work)
         for nth in range(updates & -4, updates):
             sums = _add_update(sums, keys, nth, column, work)
-        left, right = sums
+        left = (load_codes(planes.origins, place, width) - offset) * load(work.column_factor, column) + sums[0]
+        right = (load_codes(planes.origins, place + 4, width) - offset) * load(work.column_factor, column + LANES)
+        right += sums[1]
         store(values, column, left)
         store(values, column + LANES, right)
         peak = maximum(maximum(absolute(left), absolute(right)), peak)

@@ -9,15 +9,15 @@ from torch import Tensor
 from ...geometry import MAX_HEAD_DIM
 from ...layout import CODE_PLANES
 from ...spec import GROUP, MAX_WINDOW
-from ..simd.vectors import LANES, Pointer, absolute, inlined, load, shifted, splat, store, total
+from ..simd.vectors import LANES, Pointer, absolute, address_of, inlined, load, shifted, splat, store, total
 from ..simd.views import buffers_view, viewer
 
 # Floats from one row of a buffer to the next. The extra cache line spreads a column over the cache's sets.
 PITCH = MAX_HEAD_DIM + 16
-# Rows that go through two passes together. They fit the first-level cache, and no row waits for its own sum.
-BATCH = 8
-# How many tokens' keys are changed to a basis together. A multiple of 3, as rows are multiplied in threes.
-CHANGED_TOKENS = 12
+# Rows that go through several passes together. They fit the first-level cache, and no row waits for its own sum.
+BATCH = 16
+# How many tokens' keys are changed to a basis together. Rows are multiplied in sixes.
+CHANGED_TOKENS = 36
 
 
 class Work(NamedTuple):
@@ -31,7 +31,7 @@ class Work(NamedTuple):
         column_scale, row_scale, carried: The head's scales, and the decay that the row scales include.
         keys, updates: The window's, and after them the token's.
         row_factor, column_factor: What `rebuild_row` leaves out of each row, and what it multiplies the levels by.
-        tile, batch: The head as a dense matrix, and a few of its rows.
+        tile, batch: The head as a dense matrix, and a few of its rows followed by their levels.
         planes, copy: Room for the head's planes with their rows padded, and for all of its bytes.
         given, changed: Some tokens' queries and keys, before and after the change of basis.
         held: Integers that say whose keys `changed` holds.
@@ -78,10 +78,10 @@ _ROWS = Work(
     keys=MAX_WINDOW,
     updates=MAX_WINDOW,
     tile=MAX_HEAD_DIM,
-    batch=BATCH,
+    batch=2 * BATCH,
     planes=MAX_HEAD_DIM * sum(CODE_PLANES) // 32 + 1,
     copy=MAX_HEAD_DIM // 2 + MAX_WINDOW,
-    given=2 * CHANGED_TOKENS + 2,
+    given=2 * CHANGED_TOKENS + 5,
     changed=3 * CHANGED_TOKENS,
     held=1,
 )
@@ -104,6 +104,12 @@ def work_memory(threads: int) -> Tensor:
 @inlined
 def row(buffer: Pointer, index: int) -> Pointer:
     return shifted(buffer, index * PITCH)
+
+
+@inlined
+def rows_from(buffer: Pointer) -> tuple[int, int]:
+    """As `multiply_rows` takes them."""
+    return address_of(buffer), 4 * PITCH
 
 
 @inlined

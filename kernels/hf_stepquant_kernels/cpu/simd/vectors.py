@@ -194,6 +194,18 @@ def add_folded(builder: ir.IRBuilder, sums: ir.Value, a: ir.Value, b: ir.Value) 
     return shuffle(builder, result, range(LANES), result.type(-0.0))
 
 
+@primitive(types.UniTuple(types.float32, 2), VECTOR, VECTOR)
+def totals(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
+    """Of two results of `add_folded`, in little more than the time of one."""
+    fours = [start + side + lane for start in range(0, 16, 4) for side in (0, LANES) for lane in range(4)]
+    x = shuffle(builder, first, fours, second)
+    for half in (16, 8):
+        x = builder.fadd(shuffle(builder, x, range(half)), shuffle(builder, x, range(half, 2 * half)))
+    for bit in (2, 1):
+        x = builder.fadd(x, shuffle(builder, x, [lane ^ bit for lane in range(8)]))
+    return cgutils.pack_array(builder, [builder.extract_element(x, I32(lane)) for lane in (0, 4)])
+
+
 @primitive(types.float32, VECTOR)
 def largest(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return _reduce(builder, x, _larger)
