@@ -17,12 +17,12 @@ from hf_stepquant_kernels import Geometry, Token
 from ..calibration.synthetic import synthetic_statistics
 from ..model.families import stock_step
 from ..plan import QuantPlan, StateShape
-from .dense import dense_step
+from .dense import WINDOW, Windowed, dense_step
 from .timing import Workload, free_nbytes, graphed, race
 
 # Layers of different widths that a plan is made for. The timed layers cycle through them.
 _PLANNED_LAYERS = 8
-BASELINES = ("transformers", "fused FP32", "fused BF16")
+BASELINES = ("transformers", "fused FP32", "fused BF16", "windowed BF16")
 
 
 def _tokens(geometry: Geometry, batch: int, device: torch.device) -> Iterator[Token]:
@@ -87,10 +87,17 @@ def _dense_workloads(shape: StateShape, state: Tensor, least_nbytes: int, backen
 
         return Workload(graphed(run, device), states[..., 0, 0].numel())
 
+    windowed = [Windowed(layer, backend, shape.geometry) for layer in _layers_of(state.bfloat16(), least_nbytes)]
+
+    def through_window() -> None:
+        for token, layer in itertools.product(itertools.islice(tokens, WINDOW), windowed):
+            layer.step(token)
+
     return {
         "transformers": through_layers(stock_step(shape), states),
         "fused FP32": through_layers(_flash_linear_attention(shape.geometry) if has_fla else fused, states),
         "fused BF16": through_layers(fused, _layers_of(state.bfloat16(), least_nbytes)),
+        "windowed BF16": Workload(graphed(through_window, device), WINDOW * len(windowed) * state[..., 0, 0].numel()),
         "copy": Workload(graphed(lambda: copies.copy_(states), device), states[..., 0, 0].numel()),
     }
 
@@ -120,7 +127,7 @@ def measure_update(
     geometry, plans = shape.geometry, benchmark_plans(shape, bits)
     backend, head_nbytes = kernels.choose_backend(backend, device), 4 * geometry.key_dim * geometry.value_dim
     for batch in batches:
-        if 8 * max(4 * batch * geometry.values, least_nbytes) > free_nbytes(device):
+        if 10 * max(4 * batch * geometry.values, least_nbytes) > free_nbytes(device):
             continue
         state = 0.1 * torch.randn(batch, geometry.value_heads, geometry.key_dim, geometry.value_dim, device=device)
         contenders = {method: packed_workload(plan, state, least_nbytes, backend) for method, plan in plans.items()}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import hf_stepquant_kernels as kernels
+from hf_stepquant.benchmark.dense import WINDOW, Windowed
 from hf_stepquant.benchmark.dense import gpu as dense
 from hf_stepquant.benchmark.timing import Workload, graphed, race
 from hf_stepquant.calibration.synthetic import synthetic_statistics
@@ -86,7 +88,14 @@ def measure_layers(
         name: functools.partial(unpacked, torch.zeros(sizes, dtype=dtype, device=device))
         for name, dtype in {"FP32": torch.float32, "BF16": torch.bfloat16}.items()
     }
-    timings = race(
-        {name: Workload(graphed(run, device), layers * len(tokens)) for name, run in runs.items()}, device, rounds
-    )
+    held = torch.zeros(layers, batch, *sizes[2:], dtype=torch.bfloat16, device=device)
+    windowed, steps = [Windowed(state, "triton", geometry) for state in held], WINDOW // length
+
+    def through_window() -> None:
+        for step, layer in itertools.product(range(steps), windowed):
+            layer.step(_convolved(tokens[step % len(tokens)]), torch.bfloat16)
+
+    workloads = {name: Workload(graphed(run, device), layers * len(tokens)) for name, run in runs.items()}
+    workloads["windowed BF16"] = Workload(graphed(through_window, device), layers * steps)
+    timings = race(workloads, device, rounds)
     return {"batch": batch, "drafts": drafts, "microseconds": {name: 1e6 * x.seconds for name, x in timings.items()}}

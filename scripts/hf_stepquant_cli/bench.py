@@ -10,6 +10,7 @@ from rich.table import Table
 
 from hf_stepquant.benchmark import SHAPES, hardware, measure_model, measure_update
 from hf_stepquant.benchmark.models import random_model
+from hf_stepquant.benchmark.update import BASELINES
 
 from .loading import parse_device
 from .reporting import Report, table
@@ -20,7 +21,7 @@ def _with_spread(row: dict[str, Any], field: str, name: str) -> str:
 
 
 def _update_table(geometry: str, rows: list[dict[str, Any]]) -> Table:
-    names = ("transformers", "fused FP32", "fused BF16", "paper", "readout")
+    names = (*BASELINES, "paper", "readout")
     cells = (
         [
             str(row["batch"]),
@@ -30,7 +31,7 @@ def _update_table(geometry: str, rows: list[dict[str, Any]]) -> Table:
         ]
         for row in rows
     )
-    headings = ("Batch", *names, *(f"readout against {name}" for name in names[:3]), "fused FP32 against copy")
+    headings = ("Batch", *names, *(f"readout against {name}" for name in BASELINES), "fused FP32 against copy")
     return table(f"State update at the geometry of {geometry}, µs a head and token", headings, cells)
 
 

@@ -30,9 +30,8 @@ def test_bench_reports_every_contender_for_both_rules():
     assert list(report["update"]) == ["qwen3.8-27b", "kimi-linear-48b"]
     for (row,) in report["update"].values():  # The batch that cannot fit is left out.
         times = row["microseconds"]
-        assert (
-            set(times) == set(row["spread"]) == {"transformers", "fused FP32", "fused BF16", "copy", "readout", "paper"}
-        )
+        rivals = {"transformers", "fused FP32", "fused BF16", "windowed BF16"}
+        assert set(times) == set(row["spread"]) == {*rivals, "copy", "readout", "paper"}
         assert row["speedup"]["paper"]["fused FP32"] == pytest.approx(times["fused FP32"] / times["paper"])
 
 

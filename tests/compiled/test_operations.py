@@ -21,6 +21,8 @@ from hf_stepquant_kernels.selftest import (
 )
 from hf_stepquant_kernels.triton import backlog
 
+from ..kernels.test_backends import check_windowed_baseline
+
 CALIBRATED = {"basis": True, "keeps_length": True}
 FORMATS = {
     "qwen": (Geometry("gdn", 6, 2, 128, 128), "readout", {"window": 8, **CALIBRATED}, torch.bfloat16),
@@ -104,3 +106,9 @@ def test_drafts_that_share_a_read_follow_the_reference_through_several_rounds(
     records = torch.cat([row[:length] for row, length in zip(records.cpu(), lengths, strict=True)])
     for ours, theirs in zip(*(load_records(x, layout.spec) for x in (records, wanted)), strict=True):
         assert relative_error(ours, theirs) < 2**-10
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("rule", "tokens", "gpu"), [("gdn", 4, 1), ("kda", 4, 0), ("mamba2", 1, 2)], indirect=["gpu"])
+def test_the_baseline_with_a_window_follows_transformers(rule, tokens, gpu):
+    check_windowed_baseline("triton", gpu, rule, tokens)

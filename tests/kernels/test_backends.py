@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import hf_stepquant_kernels as kernels
-from hf_stepquant.benchmark.dense import dense_step
+from hf_stepquant.benchmark.dense import WINDOW, Windowed, dense_step
 from hf_stepquant.model.families import stock_step
 from hf_stepquant.plan import StateShape
 from hf_stepquant_kernels import PIVOT, WIDTHS, Geometry
@@ -277,3 +277,22 @@ def test_rows_that_keep_their_length_follow_the_reference_with_updates_of_any_si
         layout,
         change=lambda token: token._replace(beta=token.beta * min(size, 1), value=token.value * max(size, 1)),
     )
+
+
+def check_windowed_baseline(backend, device, rule, count):
+    """Through one window and into the next, with `count` tokens a step. BF16 rounds the state and a GPU's readers."""
+    geometry = Geometry(rule, 2, 1, 32, 64)
+    exact, step = make_state(geometry).bfloat16().float(), stock_step(StateShape(FAMILY[rule], (0,), geometry))
+    held = Windowed(exact.to(device, torch.bfloat16), backend, geometry)
+    for _ in range(WINDOW // count + 2):
+        tokens = [make_token(geometry) for _ in range(count)]
+        expected = torch.stack([step(exact, token) for token in tokens], 1).flatten(0, 1)
+        token = kernels.Token(*(torch.stack(parts, 1).flatten(0, 1) for parts in zip(*tokens, strict=True)))
+        assert relative_error(held.step(moved(token, device)), expected) < 2**-7
+        if not held.pending:
+            assert relative_error(held.state, exact) < 2**-7
+
+
+@every_rule
+def test_the_baseline_with_a_window_follows_transformers(rule):
+    check_windowed_baseline("cpu", "cpu", rule, 1)

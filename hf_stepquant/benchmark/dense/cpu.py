@@ -8,11 +8,24 @@ from numba import types
 from torch import Tensor
 
 from hf_stepquant_kernels.calls import Token
+from hf_stepquant_kernels.cpu.page import read_decay, write_decay
 from hf_stepquant_kernels.cpu.reading.inputs import finish_token, load_token
 from hf_stepquant_kernels.cpu.runtime.driver import count_threads, launch
 from hf_stepquant_kernels.cpu.runtime.job import Batch, Job, Operands, Pages, Tables, Task, operand, sizes_of
-from hf_stepquant_kernels.cpu.runtime.work import WORK_FLOATS, Work, row, work_at, work_memory
-from hf_stepquant_kernels.cpu.simd.memory import BF16, FP32
+from hf_stepquant_kernels.cpu.runtime.work import (
+    WORK_FLOATS,
+    Work,
+    add_scaled,
+    dot,
+    multiply,
+    row,
+    rows_from,
+    scale,
+    work_at,
+    work_memory,
+)
+from hf_stepquant_kernels.cpu.simd.matrices import ROWS_AT_ONCE, multiply_rows
+from hf_stepquant_kernels.cpu.simd.memory import BF16, FP16, FP32, read, write
 from hf_stepquant_kernels.cpu.simd.vectors import (
     FLOATS,
     I32,
@@ -31,6 +44,8 @@ from hf_stepquant_kernels.cpu.simd.vectors import (
 )
 from hf_stepquant_kernels.geometry import Geometry
 from hf_stepquant_kernels.spec import Spec
+
+from . import WINDOW, Windowed
 
 # BF16 values go through the registers in pairs, which spares every row its shuffles: even columns, then odd ones.
 _PAIRS = ir.VectorType(I32, LANES // 2)
@@ -69,10 +84,9 @@ def _load(address: int, dtype: int) -> Vector:
 
 
 @inlined
-def _step_head(job: Job, work: Work, request: int, index: int, dtype: int) -> None:
+def _read_head(job: Job, work: Work, state: int, dtype: int, spread: int) -> None:
+    """Fill `work.reads`, and fetch one part in `spread` of the next head."""
     key_dim, value_dim, size = job.sizes.key_dim, job.sizes.value_dim, 2 if dtype == BF16 else 4
-    state = job.pages.address + request * job.pages.stride + size * index * key_dim * value_dim
-    overlap = load_token(job, work, request, index)
     for column in range(0, value_dim, LANES):
         key_sum, query_sum = splat(0), splat(0)
         for i in range(key_dim):
@@ -80,9 +94,17 @@ def _step_head(job: Job, work: Work, request: int, index: int, dtype: int) -> No
             if job.sizes.erases:
                 key_sum += work.readers[i] * values
             query_sum += row(work.readers, 1)[i] * values
-            prefetch(state + size * (key_dim * value_dim + (key_dim * column + i * LANES) // 2))  # the next head
+            prefetch(state + size * (key_dim * value_dim + (key_dim * column + i * LANES) // spread))
         store(work.reads, column, _unpaired(key_sum) if dtype == BF16 else key_sum)
         store(row(work.reads, 1), column, _unpaired(query_sum) if dtype == BF16 else query_sum)
+
+
+@inlined
+def _step_head(job: Job, work: Work, request: int, index: int, dtype: int) -> None:
+    key_dim, value_dim, size = job.sizes.key_dim, job.sizes.value_dim, 2 if dtype == BF16 else 4
+    state = job.pages.address + request * job.pages.stride + size * index * key_dim * value_dim
+    overlap = load_token(job, work, request, index)
+    _read_head(job, work, state, dtype, 2)
     finish_token(job, work, request, index, overlap)
     for column in range(0, value_dim if dtype == BF16 else 0, LANES):
         store(work.update, column, _paired(load(work.update, column)))
@@ -98,12 +120,78 @@ def _step_head(job: Job, work: Work, request: int, index: int, dtype: int) -> No
             prefetch(state + size * (3 * key_dim * value_dim + i * value_dim + column) // 2)
 
 
+@inlined
+def _flush_head(job: Job, work: Work, state: int) -> None:
+    """Write the state after `work.carried`, with the window that is in `work.keys` and `work.updates`."""
+    key_dim, value_dim = job.sizes.key_dim, job.sizes.value_dim
+    for column in range(0, value_dim, LANES):
+        for nth in range(WINDOW):
+            store(row(work.updates, nth), column, _paired(load(row(work.updates, nth), column)))
+    for first in range(0, key_dim, ROWS_AT_ONCE):
+        for place in range(ROWS_AT_ONCE):
+            for nth in range(WINDOW):
+                row(work.tile, place)[nth] = row(work.keys, nth)[min(first + place, key_dim - 1)]
+        multiply_rows(
+            rows_from(work.batch), rows_from(work.tile), rows_from(work.updates), WINDOW, value_dim, (state, 0)
+        )
+        for i in range(first, min(first + ROWS_AT_ONCE, key_dim)):
+            for column in range(0, value_dim, LANES):
+                at = state + 2 * (i * value_dim + column)
+                _store_pairs(at, work.carried[i] * _load_pairs(at) + load(row(work.batch, i - first), column))
+
+
+@compiled
+def _step_windowed(job: Job, work: Work, item: int) -> None:
+    """The task's `records` are the entries, its `state` is their decays, and its `turn` is how many are waiting."""
+    sizes, pending, request, index = (
+        job.sizes,
+        job.task.turn,
+        item // job.sizes.value_heads,
+        item % job.sizes.value_heads,
+    )
+    key_dim, value_dim, pitch = sizes.key_dim, sizes.value_dim, 2 * (sizes.key_dim + sizes.value_dim)
+    state, entries = job.pages.address + 2 * item * key_dim * value_dim, job.task.records + item * WINDOW * pitch
+    decays, overlap = job.task.state + 4 * item * WINDOW * sizes.decays, load_token(job, work, request, index)
+    is_full = pending + 1 == WINDOW
+    scale(work.carried, work.decay, 1.0, key_dim)
+    for nth in range(pending - 1, -1, -1):  # Going back in time, the readers take each decay in turn.
+        key = row(work.keys, nth)
+        read(key, entries + nth * pitch, FP16, key_dim)
+        read_decay(sizes, work.spare, decays + 4 * nth * sizes.decays)
+        for side in range(1 - sizes.erases, 2):
+            row(work.factors, side)[nth] = dot(key, row(work.readers, side), key_dim)
+            multiply(row(work.readers, side), row(work.readers, side), work.spare, key_dim)
+        if is_full:
+            multiply(key, key, work.carried, key_dim)
+            multiply(work.carried, work.carried, work.spare, key_dim)
+    for offset in range(0, (pending + 1) * pitch, 64):
+        prefetch(entries + WINDOW * pitch + offset)
+    for offset in range(0, 4 * (pending + 1) * sizes.decays, 64):
+        prefetch(decays + 4 * WINDOW * sizes.decays + offset)
+    _read_head(job, work, state, BF16, 1)
+    for nth in range(pending):
+        read(row(work.updates, nth), entries + nth * pitch + 2 * key_dim, FP16, value_dim)
+        for side in range(1 - sizes.erases, 2):
+            add_scaled(row(work.reads, side), row(work.factors, side)[nth], row(work.updates, nth), value_dim)
+    finish_token(job, work, request, index, overlap)
+    if is_full:
+        scale(row(work.keys, pending), work.key, 1.0, key_dim)
+        scale(row(work.updates, pending), work.update, 1.0, value_dim)
+        _flush_head(job, work, state)
+    else:
+        write(work.key, entries + pending * pitch, FP16, key_dim)
+        write(work.update, entries + pending * pitch + 2 * key_dim, FP16, value_dim)
+        write_decay(sizes, work.decay, decays + 4 * pending * sizes.decays)
+
+
 @compiled
 def _dense_shares(first_thread: int, end_thread: int, job: Job) -> None:
     work, heads = work_at(job.task.memory + 4 * first_thread * WORK_FLOATS), job.sizes.value_heads
     items = job.batch.size * heads
     for item in range(items * first_thread // job.task.threads, items * end_thread // job.task.threads):
-        if job.task.operation == BF16:
+        if job.task.records:
+            _step_windowed(job, work, item)
+        elif job.task.operation == BF16:
             _step_head(job, work, item // heads, item % heads, BF16)
         else:
             _step_head(job, work, item // heads, item % heads, FP32)
@@ -115,7 +203,7 @@ def _spec(rule: str, heads: int, key_dim: int, value_dim: int) -> Spec:
     return Spec(Geometry(rule, heads, heads, key_dim, value_dim), False, False, False, 0, method="paper")
 
 
-def run(state: Tensor, token: Token, output: Tensor, rule: str) -> None:
+def run(state: Tensor, token: Token, output: Tensor, rule: str, /, **window: int) -> None:
     batch, heads, key_dim, value_dim = state.shape
     if value_dim % LANES:
         raise ValueError(f"The CPU's dense baseline needs a value dim that is a multiple of {LANES}.")
@@ -128,7 +216,12 @@ def run(state: Tensor, token: Token, output: Tensor, rule: str) -> None:
         Tables(),
         Pages(state.data_ptr(), state.stride(0) * state.element_size(), batch),
         Batch(batch, batch),
-        Task(dtype, threads, work_memory(threads).data_ptr(), normalize=True),
+        Task(dtype, threads, work_memory(threads).data_ptr(), normalize=True, **window),
         Operands(*[operand(tensor, heads) for tensor in (*token, output)]),
     )
     launch(_dense_shares, job)
+
+
+def run_windowed(held: Windowed, token: Token, output: Tensor) -> None:
+    addresses = {"records": held.entries.data_ptr(), "state": held.decays.data_ptr()}
+    run(held.state, token, output, held.rule, **addresses, turn=held.pending)
