@@ -187,7 +187,7 @@ def add_products(b_sums: tl.tensor, b_x: tl.tensor, b_y: tl.tensor) -> tl.tensor
     """Add each slice of `x · y` along the last axis to `b_sums`, in a chain of fused multiply-adds. `tl.sum` would add
     in a tree, which takes half as many instructions again."""
     if b_x.shape[2] == b_sums.shape[2]:
-        return b_sums + b_x * b_y
+        return tl.fma(b_x, b_y, b_sums)
     else:
         b_first_x, b_second_x = halves(b_x)
         b_first_y, b_second_y = halves(b_y)

@@ -83,16 +83,18 @@ def load_drafts(p_record: tl.tensor, count: tl.tensor, SIZE: tl.constexpr, F: tl
 
 
 @triton.jit
-def _weighed_overlaps(window: Window, b_vector: tl.tensor) -> tl.tensor:
-    b_keys, b_parts = tl.permute(window.keys.to(tl.float32), (1, 2, 0)), tl.permute(_in_parts(b_vector), (1, 2, 0))
-    b_sums = add_products(tl.full((b_keys.shape[0], 32, 1), -0.0, tl.float32), b_keys, b_parts)
-    return tl.sum(tl.reshape(b_sums, (b_keys.shape[0], 32)), 1) * window.weights
+def _own_products(b_keys: tl.tensor, b_vector: tl.tensor) -> tl.tensor:
+    b_nothing = tl.full((b_keys.shape[0], 32, 1), -0.0, tl.float32)
+    return add_products(b_nothing, b_keys, tl.permute(_in_parts(b_vector), (1, 2, 0)))
 
 
 @triton.jit
 def read_keys(window: Window, b_vectors: tl.tuple) -> tl.tensor:
     """`[size, N]`: how much of each pending update is in the state's product with each vector."""
-    return settled(stack([_weighed_overlaps(window, b_x) for b_x in b_vectors], padded(len(b_vectors))))
+    N: tl.constexpr = padded(len(b_vectors))
+    b_keys = tl.permute(window.keys.to(tl.float32), (1, 2, 0))
+    b_products = tl.reshape(stack([_own_products(b_keys, b_x) for b_x in b_vectors], N), (b_keys.shape[0], 32, N))
+    return settled(tl.sum(b_products, 1) * window.weights[:, None])
 
 
 @triton.jit

@@ -133,19 +133,26 @@ def _digits(b_words: tl.tensor, PLANE: tl.constexpr, FIRST: tl.constexpr, COUNT:
 
 
 @triton.jit
-def _to_entries(b_vector: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Round to two signed bytes, lower first. Each four entries then fill two words, one in each result."""
+def _to_entries(b_vector: tl.tensor, WARPS: tl.constexpr) -> tl.tuple:
+    """Round to two signed bytes, lower first. One warp fetches an entry with a shuffle for each word that a thread has,
+    so there each four entries are packed into two words, one in each result."""
     # The 128 makes the upper byte the nearest multiple of 256, and is taken from the lower byte by its top bit.
     b_raised = (b_vector + (ROUNDER + 128)).to(tl.uint32, bitcast=True)
-    b_even, b_odd = tl.split(tl.reshape(b_raised, (b_vector.shape[0] // 4, 2, 2)))
-    return tl.split(settled(pick_bytes(b_even, b_odd, 0x5410) ^ 0x00800080))
+    if WARPS > 1:
+        return (b_raised ^ 0x80,)
+    else:
+        b_even, b_odd = tl.split(tl.reshape(b_raised, (b_vector.shape[0] // 4, 2, 2)))
+        return tl.split(settled(pick_bytes(b_even, b_odd, 0x5410) ^ 0x00800080))
 
 
 @triton.jit
 def _entries_at(b_words: tl.tuple, i_row: tl.tensor) -> tl.tensor:
     """Each in the lower half of a word."""
-    b_first, b_second = tl.gather(b_words[0], i_row >> 2, 0), tl.gather(b_words[1], i_row >> 2, 0)
-    return pick_bytes(b_first, b_second, (i_row & 3) * 0x22 + 0x10)
+    if len(b_words) == 1:
+        return tl.gather(b_words[0], i_row, 0)
+    else:
+        b_first, b_second = tl.gather(b_words[0], i_row >> 2, 0), tl.gather(b_words[1], i_row >> 2, 0)
+        return pick_bytes(b_first, b_second, (i_row & 3) * 0x22 + 0x10)
 
 
 @triton.jit
@@ -216,7 +223,7 @@ def multiply_codes(
     for index in tl.static_range(len(b_vectors)):
         b_vector = b_vectors[index] * (b_scales * levels.unit)
         unit = largest(b_vector) * (1 / ROOM)
-        b_entries += (_to_entries(b_vector * inverse(unit)),)
+        b_entries += (_to_entries(b_vector * inverse(unit), WARPS),)
         scales += ((unit, tl.sum(b_vector * levels.offset)),)
 
     b_sums = tl.full((WARPS, 64 * BYTES, 2 * N), 0, tl.int32)

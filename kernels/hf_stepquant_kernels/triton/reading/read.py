@@ -181,7 +181,7 @@ def finish_tokens(read: Read, windows: tl.tuple, tokens: tl.tuple, F: tl.constex
             b_read = b_reads[index]
             for earlier in tl.static_range(turn):
                 _, b_update, weight = results[earlier]
-                b_read += between[index][earlier] * weight * b_update
+                b_read = tl.fma(b_update.to(tl.float32), between[index][earlier] * weight, b_read)
             b_own += (b_read,)
         results += (_finish(tokens[turn], begun[turn], b_own, F),)
     return results
