@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+import transformers
 from transformers import AutoConfig, PreTrainedConfig
 
 
@@ -17,14 +18,14 @@ def as_kimi_linear(k3: dict[str, Any]) -> Any:
     output gates, count as more shared experts.
     """
     hidden, sizes = k3["hidden_size"], k3["linear_attn_config"]
-    settings = {**k3, "model_type": "kimi_linear", "hidden_act": "silu"}
+    settings = {name: value for name, value in k3.items() if name != "model_type"} | {"hidden_act": "silu"}
     if latent := k3.get("routed_expert_hidden_size"):
         width = settings["moe_intermediate_size"] = k3["moe_intermediate_size"] * latent // hidden
         others = (2 * latent + sizes["num_heads"] * sizes["head_dim"]) / 3
         settings["num_shared_experts"] = round(
             (k3["num_shared_experts"] * k3["moe_intermediate_size"] + others) / width
         )
-    return AutoConfig.for_model(**settings)
+    return transformers.KimiLinearConfig(**settings)  # vLLM makes `AutoConfig` give a class of its own.
 
 
 def read_config(name: str | os.PathLike[str], revision: str | None = None) -> Any:
