@@ -27,7 +27,7 @@ from hf_stepquant.plan.check import has_failed
 from .engines.in_vllm import InVllm
 from .engines.target import Target
 from .inspection import show_check, summary
-from .loading import Source, data_source
+from .loading import Source, data_source, parse_device
 from .reporting import Report
 from .statistics import read_statistics
 
@@ -77,6 +77,8 @@ def run(
     source, target = (source, target) if in_vllm is None else (in_vllm.source, in_vllm.target)
     shape, method, text = state_shape(own := source.config()), measuring["method"], data_source(data)
     check_limit(max_kl)
+    if source.device != "auto":  # A mistake in it should not wait for the text to load.
+        parse_device(source.device)
     target.check(shape)
     check_segments(own, measuring["num_samples"], measuring["seq_len"])
     if kept is not None and data is not None and not check:
