@@ -27,7 +27,7 @@ class Layer(NamedTuple):
 
 @functools.cache
 def _joined(*bases: type) -> type:
-    return type(f"Packed{bases[-1].__name__}", bases, {})
+    return type(f"Packed{bases[-1].__name__}", bases, {"__module__": __name__})
 
 
 QWEN = Layer(

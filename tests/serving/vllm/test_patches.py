@@ -11,7 +11,7 @@ from .test_startup import configure
 
 
 def test_every_override_is_in_the_table():
-    for layer in (x for x in vars(layers).values() if isinstance(x, layers.Layer)):
+    for layer in [x for x in vars(layers).values() if isinstance(x, layers.Layer)]:
         # `register_oot` sets the name.
         assert undeclared_overrides(layer.build(), [*patches.EVERY_LAYER, *layer.patches()]) <= {"name"}
 
