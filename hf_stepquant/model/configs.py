@@ -18,7 +18,8 @@ def as_kimi_linear(k3: dict[str, Any]) -> Any:
     output gates, count as more shared experts.
     """
     hidden, sizes = k3["hidden_size"], k3["linear_attn_config"]
-    settings = {name: value for name, value in k3.items() if name != "model_type"} | {"hidden_act": "silu"}
+    settings: dict[str, Any] = {**k3, "hidden_act": "silu"}
+    settings.pop("model_type", None)
     if latent := k3.get("routed_expert_hidden_size"):
         width = settings["moe_intermediate_size"] = k3["moe_intermediate_size"] * latent // hidden
         others = (2 * latent + sizes["num_heads"] * sizes["head_dim"]) / 3
