@@ -161,4 +161,6 @@ def run_windowed(held: Windowed, token: Token, output: Tensor) -> None:
         raise ValueError("The GPU's baseline with a window needs head dims that are powers of two.")
     sizes = heads // token.key.shape[1], key_dim, value_dim, held.decays.shape[-1], heads, len(output) // batch
     tensors, traits = (held.state, held.entries, held.decays, *token, output), TRAITS[held.rule]
-    _windowed_kernel[(batch * heads,)](*tensors, held.pending, *sizes, traits.erases, traits.scales_query)
+    _windowed_kernel[(batch * heads,)](
+        *tensors, held.pending, *sizes, traits.erases, traits.scales_query, enable_fp_fusion=True
+    )
