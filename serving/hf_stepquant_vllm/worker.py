@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from vllm.model_executor.custom_op import PluggableLayer, op_registry_oot
+from vllm.model_executor.custom_op import op_registry_oot
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.layers.mamba.mamba_utils import get_conv_copy_spec
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum as Kinds
@@ -23,8 +23,7 @@ def prepare(config: Any) -> None:
         return
     plan, frame = startup.load(config)
     PackedMixin.next_model = PackedModel(config, plan, frame, startup.backend())
-    layer = layer_for(config).build()
-    PluggableLayer.register_oot(name=layer.__bases__[-1].__name__)(layer)
+    layer_for(config).register()
 
 
 def _check_all_are_packed(config: Any) -> None:

@@ -10,7 +10,6 @@ from typing import Any, ClassVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from vllm.model_executor.custom_op import PluggableLayer
 
 from hf_stepquant.calibration.passes.scan import scan
 from hf_stepquant.model.likeness import weight_signs
@@ -92,8 +91,8 @@ for _name in ("get_state_shape", "get_state_dtype", "bind_kv_cache"):
 
 
 def prepare(config: Any) -> None:
-    _Listening.next_model, layer = Listener(config), layer_for(config).build(_Listening)
-    PluggableLayer.register_oot(name=layer.__bases__[-1].__name__)(layer)
+    _Listening.next_model = Listener(config)
+    layer_for(config).register(_Listening)
 
 
 # The driver calls the functions below in every worker.

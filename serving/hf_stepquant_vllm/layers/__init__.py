@@ -4,6 +4,9 @@ import functools
 import pkgutil
 from typing import Any, NamedTuple
 
+from vllm.model_executor.custom_op import PluggableLayer
+
+from hf_stepquant.model.configs import is_kimi_k3
 from hf_stepquant.model.patching import Patch, members
 from hf_stepquant_engine.families import served_shape
 
@@ -23,6 +26,10 @@ class Layer(NamedTuple):
 
     def build(self, *before: type) -> type:
         return _joined(*before, pkgutil.resolve_name(f"{__name__}.{self.adapter}"), pkgutil.resolve_name(self.stock))
+
+    def register(self, *before: type) -> None:
+        """Make vLLM build this in the stock class's place."""
+        PluggableLayer.register_oot(name=self.stock.rpartition(":")[2])(self.build(*before))
 
 
 @functools.cache
@@ -80,4 +87,4 @@ _LAYERS = {"olmo_hybrid": OLMO, "glm5_next": GLM, "bailing_hybrid": LING, "gdn":
 def layer_for(config: Any) -> Layer:
     shape = served_shape(text := config.model_config.hf_text_config, "vllm")
     layer = _LAYERS.get(shape.model_type, _LAYERS[shape.geometry.rule])
-    return KIMI_K3 if layer is KIMI and text.linear_attn_config.get("use_full_rank_gate") else layer
+    return KIMI_K3 if layer is KIMI and is_kimi_k3(vars(text)) else layer
