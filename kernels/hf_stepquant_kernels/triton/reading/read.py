@@ -161,7 +161,8 @@ def read_state(
     for index in tl.static_range(len(windows)):
         if index > 0:
             b_decayed = [b_x * windows[index - 1].decay for b_x in b_decayed]
-        b_shares += (read_keys(windows[index], b_decayed),)
+        if index < len(windows) - (F.MAX_PENDING == 0):  # With a window of 1, the page's is always empty.
+            b_shares += (read_keys(windows[index], b_decayed),)
     b_reads = _read_packed(head, scales, windows[len(windows) - 1].decay, b_decayed, WARPS, F)
     return Read(begun, b_reads, b_shares, between)
 
